@@ -21,7 +21,7 @@ from torch.distributed.fsdp import fully_shard
 import mplearn
 from mplearn.models import GPTConfig, build_gpt
 from mplearn.parallel.data import DataParallel, ShardedOptimizer
-from mplearn.tracing import restart_measuring
+from mplearn.performance import restart_measuring
 
 RANKS, BATCH, LENGTH = 2, 4, 64
 ROUNDS = {128: 150, 512: 30}  # by hidden size. A short step varies more

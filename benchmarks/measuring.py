@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import mplearn
 from mplearn.parallel import ColumnParallelLinear, ParallelMLP, RowParallelLinear
-from mplearn.tracing import Timeline, restart_measuring
+from mplearn.performance import Timeline, restart_measuring
 
 HIDDEN, HEADS, TOKENS, RANKS = 12288, 96, 2048, 8
 ON_META = {"device": "meta", "dtype": torch.bfloat16}

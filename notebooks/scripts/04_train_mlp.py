@@ -21,8 +21,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import mplearn
+from mplearn.datasets import Images, load_digits, read_images
 from mplearn.parallel import ParallelMLP
-from mplearn.training import Images, load_digits, read_images
 
 MAX_WEIGHTS = 250_000_000  # each rank draws a whole layer before it keeps its piece
 

@@ -1,46 +1,15 @@
 """mplearn: a course on model parallelism in PyTorch, with a simulator."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from mplearn.errors import CheckFailed, DeadlockError, Error, MismatchError, RankError, UsageError
-from mplearn.parallel.lazy import on_first_use
-
-if TYPE_CHECKING:
-    from mplearn.checking import Report, compare
-    from mplearn.course import check, hint
-    from mplearn.launch import Run, device, print0, process_group, run, run_script, torchrun
+from mplearn import _moved  # noqa: F401  (former names keep working)
 
 __version__ = "0.1.0"
 
+# The stub lists the subpackages too, which `import *` should leave out.
+__getattr__, __dir__, _ = lazy_loader.attach_stub(__name__, __file__)
 __all__ = [
-    "CheckFailed",
-    "DeadlockError",
-    "Error",
-    "MismatchError",
-    "RankError",
-    "Report",
-    "Run",
-    "UsageError",
-    "check",
-    "compare",
-    "device",
-    "hint",
-    "print0",
-    "process_group",
-    "run",
-    "run_script",
-    "torchrun",
+    *("check", "compare", "device", "hint", "print0", "process_group", "run", "run_script"),
+    *("torchrun", "Report", "Run"),
+    *("CheckFailed", "DeadlockError", "Error", "MismatchError", "RankError", "UsageError"),
 ]
-
-__getattr__ = on_first_use(
-    __name__,
-    {
-        "launch": "Run device print0 process_group run run_script torchrun",
-        "checking": "Report compare",
-        "course": "check hint",
-    },
-)
-
-
-def __dir__() -> list[str]:
-    return __all__

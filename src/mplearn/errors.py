@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from mplearn.checking import Report
     from mplearn.tracing.diagnosis import Wait
-    from mplearn.tracing.scene import Scene
+    from mplearn.tracing.hang_summary import Scene
 
 
 class Error(Exception):

@@ -8,8 +8,9 @@ from dataclasses import dataclass, fields, replace
 from typing import Protocol
 
 from mplearn.errors import UsageError
+from mplearn.parallel.pipeline.builders import BUILDERS
 
-CHUNKS = {"gpipe": 1, "1f1b": 1, "interleaved": 2, "zb-h1": 1, "zb-v": 2}  # by schedule
+CHUNKS = {name: chunks for name, (_, chunks) in BUILDERS.items()}  # by schedule
 _CHOICES = {
     "cp_method": ("ring", "ulysses"),
     "zero": (0, 1, 2, 3),

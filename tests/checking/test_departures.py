@@ -14,7 +14,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 import mplearn
-from mplearn.checking import OnRank, intermediates
+from mplearn.checking import OnRank
+from mplearn.checking.explaining import intermediates
 from mplearn.models import GPT, GPTConfig, parallelize
 from mplearn.parallel import (
     ColumnParallelLinear,

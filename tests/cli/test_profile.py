@@ -6,7 +6,7 @@ import pytest
 
 from mplearn.cli import main
 from mplearn.errors import RankError
-from mplearn.training import profiling
+from mplearn.profiling import running as profiling
 
 
 @pytest.fixture

@@ -17,8 +17,9 @@ import pytest
 
 import mplearn
 from mplearn.cli import app
-from mplearn.course import grading, handouts, notebooks
+from mplearn.course import handouts, notebooks
 from mplearn.course.exercises import EXERCISES
+from mplearn.course.grading import grader
 from mplearn.course.grading.folders import files_to_copy, student_folders, survey
 from mplearn.course.grading.reports import Gradebook, as_text
 from mplearn.course.supervision import Allowance
@@ -328,9 +329,9 @@ def test_which_exercises_count(tmp_path):
         survey(hand_in(tmp_path / "a", {NAME: HANDOUT})),
         survey(hand_in(tmp_path / "b", {"00_welcome.ipynb": ""})),
     ]
-    assert grading.exercises_that_count(students) == ["global_mean", *IDS]
-    assert grading.exercises_that_count(students, [f"exercises/{NAME}"]) == IDS
-    assert grading.exercises_that_count(students, ["0"], ["gated_mlp"]) == ["global_mean", IDS[2]]
+    assert grader.exercises_that_count(students) == ["global_mean", *IDS]
+    assert grader.exercises_that_count(students, [f"exercises/{NAME}"]) == IDS
+    assert grader.exercises_that_count(students, ["0"], ["gated_mlp"]) == ["global_mean", IDS[2]]
 
 
 def test_a_huge_file_is_left_out_of_the_scratch_copy(tmp_path):
@@ -373,9 +374,9 @@ RISKY += ["1-2", "12:30", "5%", "Sept2", "1 May", "1pm", "TRUE"]
 def test_names_stay_text_and_ordinary_ones_stay_as_they_are(tmp_path):
     names = [*ORDINARY, *(name for name in RISKY if "/" not in name), "é" * 127]
     students = [survey(hand_in(tmp_path / "class" / name, {})) for name in names]
-    terms = grading.Terms(IDS, 0, Allowance(1))
+    terms = grader.Terms(IDS, 0, Allowance(1))
     book = Gradebook(tmp_path / "m.csv", tmp_path / "feedback", students, terms)
-    for done in grading.grade_class(students[::-1], terms, jobs=1):
+    for done in grader.grade_class(students[::-1], terms, jobs=1):
         book.add(done)
     assert len(rows_of(tmp_path / "m.csv")) == 1 + len(names)  # before it is closed, too
     book.close()

@@ -6,7 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mplearn
 from mplearn.models import GPTConfig, Transformer, build_gpt, parallelize
-from mplearn.tracing import restart_measuring
+from mplearn.performance import restart_measuring
 
 B, S, H, A, LAYERS = 2, 96, 384, 12, 2
 SBH = S * B * H

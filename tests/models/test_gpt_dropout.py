@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import mplearn
 from mplearn.models import GPT, parallelize
 from mplearn.parallel import ParallelSelfAttention, RandomStream, StreamDropout
-from mplearn.parallel.modules import pieces_in
+from mplearn.parallel.modules import shard_specs_in
 from tests.models.support import batch, randomised, small
 from tests.parallel.oracle import GROUPS, run_in_group
 from tests.support import assert_same
@@ -40,7 +40,7 @@ def replicas_agree(group, rank, n, device):
             losses = torch.stack([first, second, third, share.eval()(tokens, targets)])
             assert len(losses.unique()) == 4
             assert distinct(losses, group) == 1
-            shards = pieces_in(share)
+            shards = shard_specs_in(share)
             replicated = [p.grad.flatten() for p in share.parameters() if p not in shards]
             assert distinct(torch.cat(replicated), group) == 1
             outcomes.append([losses, *(p.grad for p in share.parameters())])

@@ -43,10 +43,11 @@ def test_shards_of_ones_own_are_counted_when_listed():
     run_in_group(check, 3, [0, 1, 2], gpus=True)
 
 
-def test_a_forgotten_group_is_refused():
+def test_a_group_that_overlaps_the_layers_own_is_refused():
     def forget():
         group, _ = dist.new_subgroups(2)
-        clip_grad_norm_(ParallelMLP(2, [4], 2, group=group), 1.0)
+        mlp = ParallelMLP(2, [4], 2, group=group)
+        clip_grad_norm_(mlp, 1.0, sharded=[mlp.layers[-1].bias])
 
-    with pytest.raises(mplearn.RankError, match="split over 2 ranks"):
+    with pytest.raises(mplearn.RankError, match="which overlap"):
         mplearn.run(forget, 4)

@@ -11,7 +11,7 @@ from mplearn.parallel.pipeline import Pipeline, Schedule, build_schedule, time_s
 from mplearn.parallel.pipeline.graphs import finish_backward
 from mplearn.parallel.pipeline.split_backward import postponing
 from mplearn.parallel.weight_gradients import linear
-from mplearn.tracing import restart_measuring
+from mplearn.performance import restart_measuring
 
 WIDTH, ROWS = 16, 512  # of a microbatch, which far outweighs the parameters
 ACTIVATION = ROWS * WIDTH * 4

@@ -8,13 +8,13 @@ import torch
 import mplearn
 from mplearn.layout import Layout
 from mplearn.models import GPTConfig
+from mplearn.performance import restart_measuring
 from mplearn.planning import ModelShape
 from mplearn.planning.jobs import Setup
 from mplearn.planning.memory import memory_of
 from mplearn.planning.requests import job_for
 from mplearn.planning.steps import Step
 from mplearn.planning.work import Work
-from mplearn.tracing import restart_measuring
 from mplearn.training.trainer import Trainer
 
 MODEL = ModelShape(layers=2, hidden=1536, heads=12, seq=1536, vocab=6000, dropout=False)

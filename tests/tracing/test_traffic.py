@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 
 import mplearn
-from mplearn.tracing.wording import format_bytes, format_ranks
+from mplearn.wording import format_bytes, format_ranks
 
 N, SIZE = 4, 96  # ranks, and the bytes of the whole tensor
 

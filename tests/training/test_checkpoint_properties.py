@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mplearn.parallel.modules import Piece
+from mplearn.parallel.modules import ShardSpec
 from mplearn.training.checkpoints.boxes import boxes_of
 from mplearn.training.checkpoints.index import part_of
 
@@ -20,7 +20,7 @@ def test_any_run_of_any_shard_is_boxes_of_the_whole(shape, data):
     first, stop = sorted(data.draw(st.sets(st.integers(0, shard.numel()), min_size=2, max_size=2)))
 
     values = torch.full([stop - first], -1)
-    boxes = list(boxes_of("x", values, first, shard.shape, Piece(dim, tuple(ranges))))
+    boxes = list(boxes_of("x", values, first, shard.shape, [ShardSpec(dim, tuple(ranges), None)]))
     for box in boxes:
         box.values.copy_(part_of(whole, box.offsets, box.values.shape))
     assert torch.equal(values, shard.flatten()[first:stop])

@@ -1,8 +1,8 @@
 import pytest
 
 from mplearn import UsageError
-from mplearn.training.profiling import profile
-from mplearn.training.profiling.profiles import Profile
+from mplearn.profiling import profile
+from mplearn.profiling.profiles import Profile
 from mplearn.viz.profiles import draw_profile
 
 

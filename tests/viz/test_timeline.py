@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import mplearn
-from mplearn.tracing.hardware import A100
+from mplearn.performance.hardware import A100
 from mplearn.viz.timeline import draw_memory_over_time, draw_timeline
 
 

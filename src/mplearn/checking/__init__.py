@@ -1,8 +1,5 @@
 """Compare parallel code with a one-device reference, and name the mistake."""
 
-from mplearn.checking.budgets import Budget
-from mplearn.checking.comparing import compare
-from mplearn.checking.layouts import Indexed, OnRank
-from mplearn.checking.report import Case, Finding, Report
+import lazy_loader
 
-__all__ = ["Budget", "Case", "Finding", "Indexed", "OnRank", "Report", "compare"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -11,26 +11,26 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import Partial, Replicate
 
-from mplearn.checking import budgets
-from mplearn.checking.budgets import Budget
-from mplearn.checking.causes.warm_up import one_send_too_many
-from mplearn.checking.claims import Ownership
-from mplearn.checking.diagnosing import diagnosed
-from mplearn.checking.dropout import DROPOUT, dropout_findings, reference_masks
-from mplearn.checking.evidence import Evidence
-from mplearn.checking.judging import Judge
+from mplearn.checking.explaining.diagnosing import diagnosed
+from mplearn.checking.explaining.warm_up import one_send_too_many
+from mplearn.checking.judging import budgets
+from mplearn.checking.judging.budgets import Budget
+from mplearn.checking.judging.dropout import DROPOUT, dropout_findings, reference_masks
+from mplearn.checking.judging.evidence import Evidence
+from mplearn.checking.judging.judge import Judge
+from mplearn.checking.judging.ownership import Ownership
+from mplearn.checking.judging.updates import StepJudge
 from mplearn.checking.layouts import Layout, check_layout, distribute
-from mplearn.checking.reference import Reference, upstream_gradient
 from mplearn.checking.report import Case, Finding, case_label
-from mplearn.checking.steps import OnModule, Recipe, Step
-from mplearn.checking.trial import Observation, Trial
-from mplearn.checking.updates import StepJudge
+from mplearn.checking.running.reference import Reference, upstream_gradient
+from mplearn.checking.running.steps import OnModule, Recipe, Step
+from mplearn.checking.running.trial import Observation, Trial
 from mplearn.errors import DeadlockError, MismatchError, RankError, UsageError
 from mplearn.launch.result import Run
 from mplearn.launch.running import DEFAULT_TIMEOUT, run
 from mplearn.tracing import Trace
 from mplearn.tracing.locations import owner_of
-from mplearn.tracing.wording import format_ranks
+from mplearn.wording import format_ranks
 
 _REPLICATED = Replicate()
 _NEEDS_OWN_SEEDS = (

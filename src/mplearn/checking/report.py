@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from mplearn.checking.tokens import TokenMap
+from mplearn.checking.token_map import TokenMap
 from mplearn.errors import DeadlockError, Error, MismatchError, RankError
 from mplearn.tracing import Hazard, Trace
-from mplearn.tracing.scene import Scene
-from mplearn.tracing.wording import count, format_list, format_ranks, paragraph, table
+from mplearn.tracing.hang_summary import Scene
+from mplearn.wording import count, format_list, format_ranks, paragraph, table
 
 RIGHT = "right"
 

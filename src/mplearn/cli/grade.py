@@ -12,10 +12,10 @@ import typer
 
 from mplearn.cli.files import check_new_file
 from mplearn.errors import UsageError
-from mplearn.tracing.wording import count
+from mplearn.wording import count
 
 if TYPE_CHECKING:
-    from mplearn.course.grading import Grade
+    from mplearn.course.grading.grader import Grade
 
 
 def _each(what: str) -> typer.models.OptionInfo:
@@ -45,31 +45,31 @@ def grade(
     ] = None,
 ) -> int:
     """Grade a class's notebooks. This runs their code with your permissions."""
-    from mplearn.course import grading
     from mplearn.course.exercises import find
+    from mplearn.course.grading import grader
     from mplearn.course.grading.folders import survey
     from mplearn.course.grading.reports import Gradebook
     from mplearn.course.supervision import Allowance
     from mplearn.tracing.watchdog import Limits
 
     Limits(timeout)
-    seed = secrets.randbelow(grading.SEEDS) if seed is None else seed
-    if not 0 <= seed < grading.SEEDS:
-        raise UsageError(f"--seed must be from 0 to {grading.SEEDS - 1}, not {seed}.")
+    seed = secrets.randbelow(grader.SEEDS) if seed is None else seed
+    if not 0 <= seed < grader.SEEDS:
+        raise UsageError(f"--seed must be from 0 to {grader.SEEDS - 1}, not {seed}.")
     feedback = feedback or csv.parent / f"{csv.stem}-feedback"
     folders = _checked_folders(folder, csv, feedback, student or [])
     students = [survey(path) for path in folders]
     named = [find(name).id for name in exercise or []]
-    exercises = grading.exercises_that_count(students, lesson or [], named)
+    exercises = grader.exercises_that_count(students, lesson or [], named)
     students = [each for each in students if not student or each.name in student]
-    terms = grading.Terms(exercises, seed, Allowance(timeout, memory * 10**6))
+    terms = grader.Terms(exercises, seed, Allowance(timeout, memory * 10**6))
 
     for stray in sorted(folder.glob("*.ipynb")) + sorted(folder.glob("*.zip")):
         _note(f"mplearn: {stray} is in no student's subfolder, and is not graded.")
     sizes = f"{count(len(students), 'student')} on {count(len(exercises), 'exercise')}"
     _note(f"Grading {sizes}, with --seed {seed}.")
     book = Gradebook(csv, feedback, students, terms)
-    grades = grading.grade_class(students, terms, jobs or min(grading.cores(), 8))
+    grades = grader.grade_class(students, terms, jobs or min(grader.cores(), 8))
     with (
         contextlib.suppress(KeyboardInterrupt),
         _terminated_as_interrupted(),

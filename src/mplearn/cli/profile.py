@@ -47,7 +47,7 @@ def profile(
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
 ) -> int:
     """Sweep a tensor-parallel GPT's time, memory and traffic. A LIST is like 1,2,4."""
-    from mplearn.training import profiling
+    from mplearn.profiling import running as profiling
 
     lists = {"ranks": ranks, "vocab": vocab, "hidden": hidden, "heads": heads}
     lists |= {"layers": layers, "batch": batch, "seq": seq}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mplearn.errors import UsageError
-from mplearn.tracing.hardware import resolve
+from mplearn.performance.hardware import resolve
 
 if TYPE_CHECKING:
     from mplearn.launch import Run

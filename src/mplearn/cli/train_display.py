@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bar
 
-from mplearn.tracing.wording import count
 from mplearn.training.job import Job, Outcome, Progress
+from mplearn.wording import count
 
 _LINES = 20  # of progress, where there is no terminal for a bar
 _HEIGHTS = "▁▂▃▄▅▆▇█"

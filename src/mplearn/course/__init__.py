@@ -1,5 +1,5 @@
-"""The exercises, and the checking of answers to them."""
+"""The exercises, the checking and grading of answers, and a learner's folder."""
 
-from mplearn.course.checks import check, hint
+import lazy_loader
 
-__all__ = ["check", "hint"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -21,7 +21,7 @@ from mplearn.course.exercise import Exercise
 from mplearn.course.exercises import find
 from mplearn.errors import CannotCopyError, CheckFailed, RankError
 from mplearn.tracing.locations import notebook_shell
-from mplearn.tracing.wording import paragraph
+from mplearn.wording import paragraph
 
 Status = Literal["passed", "failed", "not_started"]
 

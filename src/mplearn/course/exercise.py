@@ -11,15 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mplearn.checking import budgets
-from mplearn.checking.budgets import Budget
-from mplearn.checking.claims import Claim, positions
 from mplearn.checking.comparing import Setting, members_of
-from mplearn.checking.explanations import Comparison, Explanation, explain_output
-from mplearn.checking.judging import changed_input
-from mplearn.checking.reference import copies, differ
+from mplearn.checking.judging import budgets
+from mplearn.checking.judging.budgets import Budget
+from mplearn.checking.judging.explanations import Comparison, Explanation, explain_output
+from mplearn.checking.judging.judge import changed_input
+from mplearn.checking.judging.ownership import Claim, positions
 from mplearn.checking.report import Case, Finding, InterfaceError, case_label
-from mplearn.checking.trial import Observation, join, watching
+from mplearn.checking.running.reference import copies, differ
+from mplearn.checking.running.trial import Observation, join, watching
 from mplearn.course.advice import Adviser
 from mplearn.launch import device
 
@@ -30,15 +30,8 @@ GROUPS = (members_of(3), members_of(2), members_of(4), members_of(3, subgroup=Tr
 
 # Finished versions, by the modules that hold them.
 PARALLEL_LAYERS = (
-    "mplearn.parallel.tensor.linear",
-    "mplearn.parallel.tensor.sharded_linear",
-    "mplearn.parallel.tensor.mlp",
-    "mplearn.parallel.tensor.products",
-    "mplearn.parallel.tensor.sequence_parallel",
-    "mplearn.parallel.tensor.attention",
-    "mplearn.parallel.tensor.embedding",
-    "mplearn.parallel.tensor.cross_entropy",
-    "mplearn.parallel.tensor.clipping",
+    "mplearn.parallel.tensor",
+    "mplearn.parallel.clipping",
     "mplearn.models.parallelizing",
     "mplearn.models.parts",
     "torch.distributed.tensor.parallel.api",

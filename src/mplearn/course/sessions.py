@@ -26,7 +26,7 @@ from mplearn.course.checks import Result, Status, failed, grade
 from mplearn.course.exercises import find
 from mplearn.course.supervision import Link
 from mplearn.errors import CannotCopyError
-from mplearn.launch.shipping import Parcel
+from mplearn.launch.serialization import Parcel
 from mplearn.tracing import watchdog
 
 _LONGEST_ERROR = 500  # characters

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from mplearn.errors import UsageError
 from mplearn.layout import Cluster
 from mplearn.simulator import MAX_RANKS
-from mplearn.tracing.wording import count
+from mplearn.wording import count
 
 BACKENDS = ("sim", "gloo", "nccl", "auto")
 MAX_PROCESSES = 64

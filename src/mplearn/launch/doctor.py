@@ -21,7 +21,7 @@ from mplearn.launch.bus import all_reduce_seconds, bus_bandwidth
 from mplearn.launch.known_answers import try_calls
 from mplearn.launch.running import run
 from mplearn.launch.torchrun_launcher import torchrun
-from mplearn.tracing.wording import count, format_ranks
+from mplearn.wording import count, format_ranks
 
 _NOTEBOOK_PACKAGES = ("jupyterlab", "ipykernel", "ipywidgets", "matplotlib", "scikit-learn")
 _SCRIPT = "import mplearn\nwith mplearn.process_group():\n    pass\n"

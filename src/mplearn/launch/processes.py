@@ -19,7 +19,7 @@ import torch
 from mplearn.errors import Error, RankError
 from mplearn.launch.backends import backend_environment, loopback_environment
 from mplearn.launch.children import Child
-from mplearn.launch.shipping import Parcel
+from mplearn.launch.serialization import Parcel
 from mplearn.launch.worker import FINISH, WHERE, Position, RankTask
 from mplearn.simulator import Setup
 from mplearn.simulator.scheduler import deferred_interrupt

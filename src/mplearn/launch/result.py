@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from mplearn.errors import UsageError
-from mplearn.tracing import Hardware, Hazard, Timeline, Trace, Usage
-from mplearn.tracing.clock import predict
-from mplearn.tracing.hardware import resolve
-from mplearn.tracing.wording import count, format_ranks
+from mplearn.performance import Hardware, Timeline, Usage
+from mplearn.performance.clock import predict
+from mplearn.performance.hardware import resolve
+from mplearn.tracing import Hazard, Trace
+from mplearn.wording import count, format_ranks
 
 _SHOWN_RANKS = 8
 _BACKEND_NAMES = {"sim": "simulated", "gloo": "on gloo", "nccl": "on NCCL"}

@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from mplearn.errors import UsageError
-from mplearn.launch import shipping
+from mplearn.launch import serialization
 from mplearn.launch.backends import check_world_size, choose_backend
 from mplearn.launch.processes import run_on_processes
 from mplearn.launch.result import Run
 from mplearn.launch.script_runner import check_script, execute_script
 from mplearn.launch.self_check import check_simulator
 from mplearn.layout import Cluster
+from mplearn.performance.meter import Meter
 from mplearn.simulator import Setup, simulate
 from mplearn.tracing import Hazard
 from mplearn.tracing.hazards import merge
-from mplearn.tracing.meter import Meter
 from mplearn.tracing.ordering import ordering_hazards
 from mplearn.tracing.watchdog import Limits
 
@@ -138,12 +138,12 @@ def _launch(
     if remark:
         print(f"mplearn: {remark}", file=sys.stderr)
 
-    parcel = shipping.Parcel(fn, args)
+    parcel = serialization.Parcel(fn, args)
     meters = [Meter() for _ in range(cluster.world_size)] if measure else []
     hazards: list[Hazard] = []
     if backend == "sim":
         check_simulator()
-        program = functools.partial(shipping.call, parcel.data)
+        program = functools.partial(serialization.call, parcel.data)
         results, trace, hazards = simulate(program, replace(setup, meters=meters))
     else:
         results, trace = run_on_processes(parcel, setup, backend, share_gpu)

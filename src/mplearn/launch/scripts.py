@@ -21,7 +21,7 @@ from mplearn.launch.backends import (
 )
 from mplearn.layout import Cluster
 from mplearn.simulator import is_simulated
-from mplearn.tracing.wording import count
+from mplearn.wording import count
 
 
 def device() -> torch.device:

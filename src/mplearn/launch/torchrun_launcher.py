@@ -113,7 +113,7 @@ def _launch(
     """torchrun's exit status, or None at the timeout. No process is left either way."""
     deadline = time.monotonic() + (timeout or float("inf"))
     with subprocess.Popen(
-        [sys.executable, "-uP", "-m", "mplearn.launch.leashed_torchrun", *arguments],
+        [sys.executable, "-uP", "-m", "mplearn.launch.torchrun_child", *arguments],
         env=environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

@@ -18,7 +18,7 @@ import numpy.random
 import torch
 import torch.distributed as dist
 
-from mplearn.launch import shipping
+from mplearn.launch import serialization
 from mplearn.launch.backends import allow_shared_gpus, start_group
 from mplearn.simulator import Setup
 from mplearn.torch_internals.groups import meeting_in
@@ -68,7 +68,7 @@ class RankTask:
                 meeting_in(stores.__next__),
                 torch.autograd.set_multithreading_enabled(False),
             ):
-                result = shipping.call(self.parcel)
+                result = serialization.call(self.parcel)
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             owner.tell(result)

@@ -28,7 +28,7 @@ from mplearn.parallel import (
     StreamDropout,
     VocabParallelEmbedding,
 )
-from mplearn.parallel.modules import GroupModule
+from mplearn.parallel.modules import ParallelModule
 from mplearn.parallel.sequence import sequence_indices
 from mplearn.parallel.shards import rank_and_size
 
@@ -61,7 +61,7 @@ def parallelize(
     if not isinstance(module, _KNOWN):
         names = ", ".join(kind.__name__ for kind in _KNOWN)
         raise ValueError(f"parallelize takes mplearn's {names}, not a {type(module).__name__}.")
-    if any(isinstance(part, GroupModule) for part in module.modules()):
+    if any(isinstance(part, ParallelModule) for part in module.modules()):
         raise ValueError("This module is parallel already. Name all the groups in one call.")
     if context_method not in CONTEXT_METHODS:
         raise ValueError(f'context_method must be "ring" or "ulysses", not {context_method!r}.')

@@ -15,14 +15,14 @@ from mplearn.parallel import (
     vocab_parallel_cross_entropy,
 )
 from mplearn.parallel.communication import sum_over_ranks
-from mplearn.parallel.modules import GroupModule
+from mplearn.parallel.modules import ParallelModule
 from mplearn.parallel.sequence import ring_attention, split_sequence, ulysses_attention
 from mplearn.parallel.shards import Group, rank_and_size
 
 CONTEXT_METHODS: dict[str, Any] = {"ring": ring_attention, "ulysses": ulysses_attention}
 
 
-class VocabParallelLoss(GroupModule):
+class VocabParallelLoss(ParallelModule):
     def __init__(self, vocab: int, group: Group) -> None:
         super().__init__()
         self.vocab, self.group = vocab, group
@@ -34,7 +34,7 @@ class VocabParallelLoss(GroupModule):
         return vocab_parallel_cross_entropy(logits, targets, self.vocab, self.group, **options)
 
 
-class OwnTokens(GroupModule):
+class OwnTokens(ParallelModule):
     """Keeps this rank's piece of a sequence."""
 
     def __init__(self, group: Group, zigzag: bool = False, dim: int = -2) -> None:
@@ -64,7 +64,7 @@ class ContextLoss(nn.Module):
         return total if reduction == "sum" else total / (targets != IGNORED).sum()
 
 
-class ContextAttention(GroupModule):
+class ContextAttention(ParallelModule):
     """Stands in for `attend`, where each rank has some of the tokens."""
 
     def __init__(

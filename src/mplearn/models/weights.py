@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mplearn.models.config import GPTConfig
 from mplearn.parallel.dropout import RandomStream
-from mplearn.parallel.modules import Piece, pieces_in
+from mplearn.parallel.modules import ShardSpec, shard_specs_in
 
 TOKEN_EMBEDDING = "embedding.token.weight"
 
@@ -25,14 +25,16 @@ _BLOCK = 2**16  # about how many random numbers are drawn at a time
 def fill(
     gpt: Any, source: Source, device: torch.device, only: Collection[Tensor] | None = None
 ) -> None:
-    pieces = pieces_in(gpt)
+    specs = shard_specs_in(gpt)
     for name, parameter in gpt.named_parameters():
         is_filled = not parameter.is_meta  # through a tie
         if is_filled or (only is not None and parameter not in only):
             continue
         if name == "head.weight" and gpt.config.tied:
             name = TOKEN_EMBEDDING
-        dim, ranges = pieces.get(parameter, Piece(0, (range(parameter.size(0)),)))
+        ((dim, ranges, _),) = specs.get(
+            parameter, [ShardSpec(0, (range(parameter.size(0)),), None)]
+        )
         values = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
         for place, part in zip(values.split([*map(len, ranges)], dim), ranges):
             place.copy_(source(name, dim, part))

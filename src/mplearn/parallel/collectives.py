@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mplearn.parallel.communication import join_pieces, piece_sizes, sum_and_split, sum_over_ranks
-from mplearn.parallel.shards import Group, rank_and_size, shard_sizes, take_shard
+from .communication import all_gather_dim, reduce_scatter_dim, sizes_by_rank, sum_over_ranks
+from .shards import Group, rank_and_size, shard_sizes, take_shard
 
 
 def copy_to_group(x: Tensor, group: Group = None) -> Tensor:
@@ -47,12 +47,12 @@ def gather_from_group(
     `size` is the whole tensor's along `dim`. Without it the ranks first exchange their sizes,
     which is one more small collective and makes a GPU wait.
     """
-    return _Gather.apply(x, dim, piece_sizes(x, dim, size, group), group)
+    return _Gather.apply(x, dim, sizes_by_rank(x, dim, size, group), group)
 
 
 def all_gather(x: Tensor, dim: int = -1, group: Group = None, *, size: int | None = None) -> Tensor:
     """Join the ranks' pieces, for work that differs by rank. `size` is as in `gather_from_group`."""
-    return _AllGather.apply(x, dim, piece_sizes(x, dim, size, group), group)
+    return _AllGather.apply(x, dim, sizes_by_rank(x, dim, size, group), group)
 
 
 def reduce_scatter(x: Tensor, dim: int = -1, group: Group = None) -> Tensor:
@@ -109,7 +109,7 @@ class _Split(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return join_pieces(grad, ctx.dim, ctx.sizes, ctx.group), None, None
+        return all_gather_dim(grad, ctx.dim, ctx.sizes, ctx.group), None, None
 
 
 class _Gather(torch.autograd.Function):
@@ -121,7 +121,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, sizes: list[int], group: Group) -> Tensor:
         ctx.dim, ctx.sizes, ctx.rank = dim, sizes, rank_and_size(group)[0]
-        return join_pieces(x, dim, sizes, group)
+        return all_gather_dim(x, dim, sizes, group)
 
     @staticmethod
     @once_differentiable
@@ -138,12 +138,12 @@ class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, sizes: list[int], group: Group) -> Tensor:
         ctx.dim, ctx.sizes, ctx.group = dim, sizes, group
-        return join_pieces(x, dim, sizes, group)
+        return all_gather_dim(x, dim, sizes, group)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return sum_and_split(grad, ctx.dim, ctx.sizes, ctx.group), None, None, None
+        return reduce_scatter_dim(grad, ctx.dim, ctx.sizes, ctx.group), None, None, None
 
 
 class _ReduceScatter(torch.autograd.Function):
@@ -156,9 +156,9 @@ class _ReduceScatter(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, dim: int, group: Group) -> Tensor:
         ctx.dim, ctx.group = dim, group
         ctx.sizes = shard_sizes(x.size(dim), rank_and_size(group)[1])
-        return sum_and_split(x, dim, ctx.sizes, group)
+        return reduce_scatter_dim(x, dim, ctx.sizes, group)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return join_pieces(grad, ctx.dim, ctx.sizes, ctx.group), None, None
+        return all_gather_dim(grad, ctx.dim, ctx.sizes, ctx.group), None, None

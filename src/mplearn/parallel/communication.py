@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mplearn.parallel.shards import Group, rank_and_size, shard_sizes
+from .shards import Group, rank_and_size, shard_sizes
 
 
 def sum_over_ranks(term: Tensor, group: Group) -> Tensor:
@@ -19,20 +19,20 @@ def sum_over_ranks(term: Tensor, group: Group) -> Tensor:
     return total
 
 
-def join_pieces(piece: Tensor, dim: int, sizes: list[int], group: Group) -> Tensor:
+def all_gather_dim(piece: Tensor, dim: int, sizes: list[int], group: Group) -> Tensor:
     """All-gather along `dim`, where rank r's piece has `sizes[r]` entries."""
-    return start_joining(piece, dim, sizes, group, async_op=False)()
+    return start_all_gather_dim(piece, dim, sizes, group, async_op=False)()
 
 
-def sum_and_split(term: Tensor, dim: int, sizes: list[int], group: Group) -> Tensor:
+def reduce_scatter_dim(term: Tensor, dim: int, sizes: list[int], group: Group) -> Tensor:
     """Reduce-scatter along `dim`: rank r gets `sizes[r]` entries of the sum."""
-    return start_summing_and_splitting(term, dim, sizes, group, async_op=False)()
+    return start_reduce_scatter_dim(term, dim, sizes, group, async_op=False)()
 
 
-def start_joining(
+def start_all_gather_dim(
     piece: Tensor, dim: int, sizes: list[int], group: Group, async_op: bool = True
 ) -> Callable[[], Tensor]:
-    """Start `join_pieces`. Call the result, once, to wait for the whole tensor."""
+    """Start `all_gather_dim`. Call the result, once, to wait for the whole tensor."""
     if len(sizes) == 1:
         return piece.clone
     padded = _pad(piece, dim, max(sizes))  # gloo only gathers pieces of one size
@@ -47,10 +47,10 @@ def start_joining(
     return finish
 
 
-def start_summing_and_splitting(
+def start_reduce_scatter_dim(
     term: Tensor, dim: int, sizes: list[int], group: Group, async_op: bool = True
 ) -> Callable[[], Tensor]:
-    """Start `sum_and_split`. Call the result, once, to wait for this rank's piece."""
+    """Start `reduce_scatter_dim`. Call the result, once, to wait for this rank's piece."""
     if len(sizes) == 1:
         return term.clone
     pieces = [_pad(piece, dim, max(sizes)) for piece in term.split(sizes, dim)]
@@ -65,12 +65,12 @@ def start_summing_and_splitting(
     return finish
 
 
-def piece_sizes(piece: Tensor, dim: int, size: int | None, group: Group) -> list[int]:
+def sizes_by_rank(piece: Tensor, dim: int, size: int | None, group: Group) -> list[int]:
     """Every rank's size along `dim`: worked out from the whole `size`, or else asked for."""
     rank, ranks = rank_and_size(group)
     if size is None:
         mine = torch.tensor([piece.size(dim)], device=piece.device)
-        return join_pieces(mine, 0, [1] * ranks, group).tolist()
+        return all_gather_dim(mine, 0, [1] * ranks, group).tolist()
     sizes = shard_sizes(size, ranks)
     if piece.size(dim) != sizes[rank]:
         raise ValueError(

@@ -1,28 +1,48 @@
-"""What the library's modules have in common: a group, and a record of which pieces they hold."""
+"""What a parallel module tells the code that clips, saves or shards its parameters.
+
+That code reads only this, so it needs to know no method of parallelism by name.
+"""
 
 from __future__ import annotations
 
 import copy
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 
-from mplearn.parallel.shards import Group
+from .shards import Group, ranks_of
 
 
-class Piece(NamedTuple):
-    """A shard's place in the whole parameter: these ranges along `dim`, joined."""
+class ShardSpec(NamedTuple):
+    """This rank has these `ranges` of the whole tensor's `dim`. The rest of `group` has the others."""
 
     dim: int
     ranges: tuple[range, ...]
-
-
-class GroupModule(nn.Module):
     group: Group
 
-    def pieces(self) -> dict[str, Piece]:
-        """This module's own sharded parameters, by name. Any others are replicated."""
+
+class ParallelModule(nn.Module):
+    group: Group
+    is_pipeline: ClassVar[bool] = False  # the other ranks of `group` hold other layers
+    reads_all_parameters: ClassVar[bool] = False  # before any of its submodules runs
+
+    def shard_specs(self) -> dict[str, tuple[ShardSpec, ...]]:
+        """For each of its own sharded parameters, one spec per sharded dimension."""
         return {}
+
+    def pieces(self) -> dict[str, ShardSpec]:
+        """`shard_specs` by its former name, for parameters with one sharded dimension."""
+        return {name: spec for name, (spec,) in self.shard_specs().items()}
+
+    def tied_parameters(self) -> list[nn.Parameter]:
+        """Those that another pipeline stage uses too. Their gradients are complete only at the end."""
+        return []
+
+    def second_copies(self) -> list[nn.Parameter]:
+        """The tied parameters that a lower rank has too."""
+        return []
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A process group cannot be copied, so the copy shares it."""
@@ -32,11 +52,43 @@ class GroupModule(nn.Module):
         return twin
 
 
-def pieces_in(module: nn.Module) -> dict[nn.Parameter, Piece]:
-    """Every sharded parameter of the library's layers within `module`."""
-    layers = (layer for layer in module.modules() if isinstance(layer, GroupModule))
+def parallel_modules(module: nn.Module) -> list[ParallelModule]:
+    return [part for part in module.modules() if isinstance(part, ParallelModule)]
+
+
+def shard_specs_in(module: nn.Module) -> dict[Tensor, tuple[ShardSpec, ...]]:
+    """Every sharded parameter within `module`. All others are replicated."""
     return {
-        layer.get_parameter(name): piece
-        for layer in layers
-        for name, piece in layer.pieces().items()
+        part.get_parameter(name): specs
+        for part in parallel_modules(module)
+        for name, specs in part.shard_specs().items()
     }
+
+
+def sharding_groups(module: nn.Module) -> dict[Tensor, list[Group]]:
+    """For each parameter, the groups whose other ranks have other parts of the model in its place."""
+    specs = shard_specs_in(module)
+    groups: dict[Tensor, list[Group]]
+    groups = {p: [spec.group for spec in specs.get(p, ())] for p in module.parameters()}
+    for pipeline in (part for part in parallel_modules(module) if part.is_pipeline):
+        for parameter in pipeline.parameters():
+            groups[parameter].append(pipeline.group)
+    return groups
+
+
+def distinct(groups: Iterable[Group]) -> list[Group]:
+    """One group for each set of several ranks, in the order of their last appearance."""
+    by_ranks = {ranks_of(group): group for group in reversed(list(groups))}
+    return [group for ranks, group in reversed(by_ranks.items()) if len(ranks) > 1]
+
+
+def redundant_copies(
+    module: nn.Module, groups: Sequence[Group], sharded_over: Mapping[Tensor, Sequence[Group]]
+) -> set[Tensor]:
+    """The parameters that a lower rank of `groups` has too. Count or save them only there."""
+    copies: set[Tensor] = {p for part in parallel_modules(module) for p in part.second_copies()}
+    for group in groups:
+        if dist.get_rank(group) > 0:
+            ranks = ranks_of(group)
+            copies |= {p for p, own in sharded_over.items() if ranks not in map(ranks_of, own)}
+    return copies

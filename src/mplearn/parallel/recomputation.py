@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mplearn.parallel.dropout import RandomStream
+from .dropout import RandomStream
 
 
 def recompute(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -36,3 +36,8 @@ def take_shard(whole: Tensor, dim: int, group: Group = None) -> Tensor:
     """This rank's piece of `whole`, as a copy: a view would keep all of `whole` in memory."""
     mine = shard_range(whole.size(dim), group)
     return whole.narrow(dim, mine.start, len(mine)).clone(memory_format=torch.contiguous_format)
+
+
+def ranks_of(group: Group) -> tuple[int, ...]:
+    """The members' global ranks."""
+    return tuple(dist.get_process_group_ranks(group or dist.group.WORLD))

@@ -15,10 +15,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 # Work that backward has put off. Calling an entry adds one product to one weight's `.grad`.
-Postponed = list[Callable[[], None]]
+WeightGradStore = list[Callable[[], None]]
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, postponed: Postponed | None) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, postponed: WeightGradStore | None
+) -> Tensor:
     """`F.linear`. Given a list, backward leaves the weight's gradient in it as work to do."""
     if postponed is None:
         return F.linear(x, weight, bias)
@@ -34,7 +36,7 @@ def bias_gradient(grad: Tensor) -> Tensor:
 
 
 def weight_gradient(
-    weight: Tensor, grad: Tensor, get_input: Callable[[], Tensor], postponed: Postponed | None
+    weight: Tensor, grad: Tensor, get_input: Callable[[], Tensor], postponed: WeightGradStore | None
 ) -> Tensor | None:
     """What a backward returns for `weight`: its gradient, or None if that is put off."""
 
@@ -67,7 +69,7 @@ class _PostponingLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, postponed: Postponed
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, postponed: WeightGradStore
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.parameter, ctx.postponed = weight, postponed  # what is saved may come back as a copy

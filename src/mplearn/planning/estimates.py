@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mplearn.layout import Layout
+from mplearn.performance.hardware import NAMED
+from mplearn.performance.timeline import format_seconds
 from mplearn.planning.jobs import Job
 from mplearn.planning.machines import nearest_fitted
 from mplearn.planning.memory import peak_memory
 from mplearn.planning.steps import Step
-from mplearn.tracing.hardware import NAMED
-from mplearn.tracing.timeline import format_seconds
-from mplearn.tracing.wording import count, format_bytes, table
+from mplearn.wording import count, format_bytes, table
 
 LABELS = {
     "compute": "compute",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from mplearn.tracing.hardware import NAMED, Hardware
+from mplearn.performance.hardware import NAMED, Hardware
 
 # Assumed. It gives 58% of an A100's peak, where FlashAttention-2 reports 50% to 73%, and 54% of an
 # H100's, between FlashAttention-2's 35% and FlashAttention-3's 75%.

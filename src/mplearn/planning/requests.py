@@ -10,11 +10,11 @@ from typing import Any
 
 from mplearn.errors import UsageError
 from mplearn.layout import Layout, divisors
+from mplearn.performance.hardware import Hardware, resolve
 from mplearn.planning.configs import find_shape
 from mplearn.planning.jobs import Job
 from mplearn.planning.machines import FITTED, Machine, nearest_fitted
 from mplearn.planning.shapes import ModelShape, check_count, share
-from mplearn.tracing.hardware import Hardware, resolve
 
 Model = ModelShape | str | os.PathLike[str]
 GPU = Hardware | str | os.PathLike[str]

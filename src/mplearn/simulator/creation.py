@@ -14,7 +14,7 @@ from mplearn.tracing.diagnosis import call_rows
 from mplearn.tracing.events import Event
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import own_lines, walk
-from mplearn.tracing.wording import format_ranks, paragraph, table
+from mplearn.wording import format_ranks, paragraph, table
 
 _FIX = (
     "Every rank must call dist.new_group for every group, in one order, also for groups that it "

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mplearn.errors import DeadlockError, MismatchError
+from mplearn.performance.meter import Meter
 from mplearn.simulator import delivery
 from mplearn.simulator.buffers import RACE
 from mplearn.simulator.handles import Call, Handle
@@ -27,7 +28,6 @@ from mplearn.tracing.diagnosis import Wait, deadlock, wait_table
 from mplearn.tracing.events import Event
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.matching import Matcher
-from mplearn.tracing.meter import Meter
 from mplearn.tracing.recorder import Recorder
 
 

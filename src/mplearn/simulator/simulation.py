@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from mplearn.errors import Error, UsageError
 from mplearn.layout import Cluster
+from mplearn.performance.meter import Meter
 from mplearn.simulator.batches import watched_batches
 from mplearn.simulator.buffers import Buffers
 from mplearn.simulator.creation import GroupCreations
@@ -30,7 +31,6 @@ from mplearn.torch_internals import function_modes, gpu_paths, groups, meshes
 from mplearn.torch_internals.operators import Request, intercept, unobserved
 from mplearn.tracing import Hazard, Trace
 from mplearn.tracing.locations import UNKNOWN
-from mplearn.tracing.meter import Meter
 from mplearn.tracing.watchdog import Limits
 
 MAX_RANKS = 1024

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from mplearn.errors import MismatchError
 from mplearn.tracing.diagnosis import Histories, call_rows, parting
 from mplearn.tracing.events import Event, Shape
-from mplearn.tracing.scene import scene_of
-from mplearn.tracing.wording import format_tensor, paragraph, table
+from mplearn.tracing.hang_summary import scene_of
+from mplearn.wording import format_tensor, paragraph, table
 
 _FAILS_ON = "Fails on: gloo (an abort or wrong numbers) and NCCL (a hang or wrong numbers)."
 _ATTRIBUTES = {

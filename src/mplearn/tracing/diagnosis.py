@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from mplearn.errors import DeadlockError
 from mplearn.tracing.events import Event
+from mplearn.tracing.hang_summary import Scene, scene_of
 from mplearn.tracing.locations import Location
-from mplearn.tracing.scene import Scene, scene_of
-from mplearn.tracing.wording import count, format_group, format_ranks, paragraph, table
+from mplearn.wording import count, format_group, format_ranks, paragraph, table
 
 Histories = Sequence[Sequence[Event]]  # each rank's events so far
 

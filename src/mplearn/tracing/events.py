@@ -10,7 +10,7 @@ import torch
 
 from mplearn.tracing import traffic
 from mplearn.tracing.locations import UNKNOWN, Location
-from mplearn.tracing.wording import format_bytes, format_group, format_tensor, table
+from mplearn.wording import format_bytes, format_group, format_tensor, table
 
 Shape = tuple[int, ...]
 GroupKey = tuple[str, tuple[int, ...]]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from mplearn.errors import RankError
 from mplearn.tracing.locations import Location, own_lines
-from mplearn.tracing.wording import paragraph
+from mplearn.wording import paragraph
 
 _SHOWN_LINES = 8
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from mplearn.tracing.events import Event
+from mplearn.tracing.hang_summary import Scene
 from mplearn.tracing.locations import Location
-from mplearn.tracing.scene import Scene
-from mplearn.tracing.wording import format_ranks, paragraph
+from mplearn.wording import format_ranks, paragraph
 
 
 @dataclass(frozen=True)

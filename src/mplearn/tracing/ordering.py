@@ -22,7 +22,7 @@ from mplearn.tracing.diagnosis import (
 from mplearn.tracing.events import Event, GroupKey
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.matching import Matcher
-from mplearn.tracing.wording import format_group, format_ranks
+from mplearn.wording import format_group, format_ranks
 
 
 def ordering_hazards(traces: Histories) -> Iterator[Hazard]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from mplearn.errors import RankError, UsageError
 from mplearn.tracing.failures import format_stack
 from mplearn.tracing.locations import Location
-from mplearn.tracing.wording import paragraph
+from mplearn.wording import paragraph
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from mplearn.datasets.text import VOCAB, Sequences, default_text, fingerprint, read_text
 from mplearn.errors import UsageError
 from mplearn.launch import device
 from mplearn.layout import Layout
 from mplearn.models import GPTConfig
 from mplearn.training import checkpoints
 from mplearn.training.recipe import DTYPES, Recipe, check_whole, choose_model
-from mplearn.training.text import VOCAB, Sequences, default_text, fingerprint, read_text
 from mplearn.training.trainer import Trainer
 
 _TEMPERATURE = 0.7

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from mplearn.datasets.text import VOCAB
 from mplearn.errors import UsageError
+from mplearn.launch.capacity import free_memory
 from mplearn.layout import Layout
 from mplearn.models import GPTConfig
-from mplearn.tracing.wording import format_bytes
-from mplearn.training.capacity import free_memory
-from mplearn.training.text import VOCAB
+from mplearn.wording import format_bytes
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float64": torch.float64}
 MODELS = {

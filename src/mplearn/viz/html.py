@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
-from mplearn.tracing.scene import Scene
-from mplearn.tracing.usage import format_flops
-from mplearn.tracing.wording import format_bytes, paragraph
+from mplearn.performance.usage import format_flops
+from mplearn.tracing.hang_summary import Scene
 from mplearn.viz.scenes import draw_scene
 from mplearn.viz.tokens import tokens_html
+from mplearn.wording import format_bytes, paragraph
 
 if TYPE_CHECKING:
     from mplearn.checking import Report

@@ -11,7 +11,7 @@ from typing import Any
 from IPython.display import display
 
 from mplearn.errors import CheckFailed, Error
-from mplearn.tracing.scene import Scene
+from mplearn.tracing.hang_summary import Scene
 from mplearn.viz.html import error_html
 from mplearn.viz.scenes import draw_scene
 

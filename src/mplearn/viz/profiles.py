@@ -9,8 +9,8 @@ from matplotlib import colormaps
 from matplotlib.figure import SubFigure
 
 from mplearn.errors import UsageError
-from mplearn.training.profiling.profiles import Profile, Row
-from mplearn.training.profiling.sweeps import varied
+from mplearn.profiling.profiles import Profile, Row
+from mplearn.profiling.sweeps import varied
 from mplearn.viz.style import Picture, as_chart
 
 _MARKERS, _LINES = "os^Dv", ("-", "--", ":", "-.")

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch, Rectangle
 
 from mplearn.tracing import Event
-from mplearn.tracing.scene import Lane, Scene
-from mplearn.tracing.wording import count, format_tensor
+from mplearn.tracing.hang_summary import Lane, Scene
 from mplearn.viz.style import INK, MUTED, Picture, rank_colour, tint
+from mplearn.wording import count, format_tensor
 
 _WIDTH, _LANE = 9.0, 0.62  # inches, which are also the axes' units
 _LABEL, _EARLIER, _LAST, _GAP = 0.75, 1.35, 2.9, 0.06

@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from mplearn.errors import UsageError
-from mplearn.tracing import Timeline
-from mplearn.tracing.timeline import Sample, Span, time_unit
-from mplearn.tracing.wording import format_bytes, format_ranks
+from mplearn.performance import Timeline
+from mplearn.performance.timeline import Sample, Span, time_unit
 from mplearn.viz.style import INK, MUTED, Picture, as_chart, tint
+from mplearn.wording import format_bytes, format_ranks
 
 # Each differs from the others in lightness, hatching or lane, so that it reads in grey too.
 _LOOKS: dict[str, dict[str, Any]] = {

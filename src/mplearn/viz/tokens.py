@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from html import escape
 
-from mplearn.checking.tokens import MIXED, RIGHT, WRONG, Stretch, TokenMap
+from mplearn.checking.token_map import MIXED, RIGHT, WRONG, Stretch, TokenMap
 from mplearn.viz.style import INK, rank_colour, tint
 
 _SYMBOLS = {WRONG: "✗", RIGHT: "·", MIXED: "±"}

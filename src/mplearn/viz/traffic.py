@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from mplearn.errors import UsageError
 from mplearn.tracing import Trace
-from mplearn.tracing.wording import count, format_bytes
 from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, draw_cells, rank_colour, tint
+from mplearn.wording import count, format_bytes
 
 Matrix = NDArray[np.float64]
 

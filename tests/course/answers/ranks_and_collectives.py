@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from mplearn.parallel.communication import join_pieces, sum_and_split
+from mplearn.parallel.communication import all_gather_dim, reduce_scatter_dim
 
 
 def gathered(piece, group):
@@ -89,7 +89,7 @@ def calls_all_reduce(x, group):
 def calls_the_library(x, group):
     n = dist.get_world_size(group)
     sizes = [len(x) // n] * n
-    return join_pieces(sum_and_split(x, 0, sizes, group), 0, sizes, group)
+    return all_gather_dim(reduce_scatter_dim(x, 0, sizes, group), 0, sizes, group)
 
 
 def lap(chunks, first, group, combine):
@@ -223,7 +223,7 @@ WRONG = {
         (gathers_into_one_buffer, "mismatch", "one and the same tensor"),
         (gathers_into_x, "changed_input", "overwritten"),
         (calls_all_reduce, "off_limits", "calls all_reduce"),
-        (calls_the_library, "off_limits", "sum_and_split"),
+        (calls_the_library, "off_limits", "reduce_scatter_dim"),
     ],
     "ring_all_reduce": [
         (one_lap_only, "wrong_output", "finished on some rank, but not on all"),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Setting
-from mplearn.checking.explanations import Comparison, Explanation
+from mplearn.checking.judging.explanations import Comparison, Explanation
 from mplearn.course.advice import used_a_calls_result, with_fix
 from mplearn.course.exercise import (
     ELEMENT,

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 import mplearn
-from mplearn.course.grading import Grade, Terms
 from mplearn.course.grading.folders import RECORD, Student
-from mplearn.tracing.wording import table
+from mplearn.course.grading.grader import Grade, Terms
+from mplearn.wording import table
 
 _LONGEST_MESSAGE = 5000  # characters
 _LONGEST_NAME = 240  # bytes, of a file

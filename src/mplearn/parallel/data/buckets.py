@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mplearn.parallel.shards import Group, rank_and_size
+from ..shards import Group, rank_and_size
 
 
 def in_buckets(parameters: Iterable[nn.Parameter], limit: float) -> Iterator[list[nn.Parameter]]:

@@ -6,15 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from mplearn.parallel.communication import sum_over_ranks
-from mplearn.parallel.data.buckets import Bucket
-from mplearn.parallel.data.reducing import Reducer
-from mplearn.parallel.data.wrapper import DataParallel
-from mplearn.parallel.modules import GroupModule, pieces_in
-from mplearn.parallel.pipeline import Pipeline
+from ..clipping import global_norm
+from ..communication import sum_over_ranks
+from .buckets import Bucket
+from .reducing import Reducer
+from .wrapper import DataParallel
 
 _NOT_ELEMENTWISE = ("LBFGS", "Adafactor", "Muon", "SparseAdam")
 
@@ -137,16 +135,20 @@ class ShardedOptimizer:
         """Clip by the whole model's norm and return it, also under tensor and pipeline parallelism."""
         if not max_norm > 0:
             raise ValueError(f"max_norm must be positive, not {max_norm}.")
-        groups, copies = _model_parallelism(self.model.module)
+        parameters = [p for reducer in self._fragments for p in reducer.bucket.parameters]
         shard = self.model.reducers[0].bucket.shard
-        square = shard.new_zeros((), dtype=torch.promote_types(shard.dtype, torch.float32))
+        squares = shard.new_zeros(
+            len(parameters), dtype=torch.promote_types(shard.dtype, torch.float32)
+        )
+        square_of = dict(zip(parameters, squares))
         for reducer, fragments in self._fragments.items():
             for fragment in fragments:
-                if reducer.grad is not None and fragment.parameter not in copies:
-                    square += reducer.grad[fragment.place].to(square.dtype).square().sum()
-        for group in [self.model.group] * bool(self.model.zero) + groups:
-            square = sum_over_ranks(square, group)
-        norm = square.sqrt()
+                if reducer.grad is not None:
+                    grad = reducer.grad[fragment.place].to(squares.dtype)
+                    square_of[fragment.parameter].add_(grad.square().sum())
+        if self.model.zero:  # each rank has only fragments of the gradients
+            squares.copy_(sum_over_ranks(squares, self.model.group))
+        norm = global_norm(self.model.module, square_of)
         factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # as torch's own
         for reducer in self._fragments:
             if reducer.grad is not None:
@@ -196,18 +198,3 @@ def _checked_groups(groups: Iterable[Any], model: DataParallel) -> list[dict[str
         unclaimed.difference_update(parameters)
         checked.append({**group, "params": parameters})
     return checked
-
-
-def _model_parallelism(module: nn.Module) -> tuple[list[Any], set[nn.Parameter]]:
-    """The groups that the model is split over, and the parameters that other ranks count."""
-    groups, copies = [], set()
-    split = [part for part in module.modules() if isinstance(part, GroupModule) and part.pieces()]
-    if split:
-        groups.append(split[0].group)
-        if dist.get_rank(split[0].group):
-            copies = set(module.parameters()) - set(pieces_in(module))
-    for part in module.modules():
-        if isinstance(part, Pipeline):
-            groups.append(part.group)
-            copies.update(part.second_copies())
-    return groups, copies

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mplearn.parallel.data.buckets import Bucket
+from .buckets import Bucket
 
 
 class Reducer:

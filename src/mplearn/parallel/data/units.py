@@ -9,13 +9,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
-from mplearn.parallel.data.buckets import Bucket
-from mplearn.parallel.sequence import PerTokenParallel
+from ..modules import ParallelModule
+from .buckets import Bucket
 
 
 def layers_of(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost members of an `nn.ModuleList` or `nn.Sequential` that have a `forward`."""
-    if isinstance(module, PerTokenParallel):  # it reads all its parameters before any layer runs
+    if isinstance(module, ParallelModule) and module.reads_all_parameters:
         yield module
         return
     for child in module.children():

@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mplearn.parallel.communication import sum_over_ranks
-from mplearn.parallel.data.buckets import Bucket, in_buckets
-from mplearn.parallel.data.reducing import Reducer
-from mplearn.parallel.data.units import Units, layers_of
-from mplearn.parallel.pipeline import Pipeline
-from mplearn.parallel.shards import Group, rank_and_size
+from ..communication import sum_over_ranks
+from ..modules import parallel_modules
+from ..shards import Group, rank_and_size
+from .buckets import Bucket, in_buckets
+from .reducing import Reducer
+from .units import Units, layers_of
 
 
 @dataclass
@@ -249,8 +249,7 @@ class DataParallel(nn.Module):
 def _used_in_several_places(module: nn.Module) -> set[nn.Parameter]:
     """Tied parameters. Their gradients come in parts, so they wait for the end of the step."""
     uses = Counter(p for _, p in module.named_parameters(remove_duplicate=False))
-    pipelines = (part for part in module.modules() if isinstance(part, Pipeline))
-    across_ranks = {p for pipeline in pipelines for p in pipeline.tied_parameters()}
+    across_ranks = {p for part in parallel_modules(module) for p in part.tied_parameters()}
     return {parameter for parameter, count in uses.items() if count > 1} | across_ranks
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 
-from mplearn.parallel.pipeline.schedule import Schedule, Step, check_size
+from .schedule import Schedule, Step, check_size
 
 
 def gpipe(rank: int, p: int, m: int) -> list[Step]:

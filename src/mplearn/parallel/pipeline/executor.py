@@ -13,21 +13,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mplearn.parallel import recomputation
-from mplearn.parallel.communication import join_pieces
-from mplearn.parallel.pipeline.batches import Batch, SummedLoss, check_is_summed, share_of_mean
-from mplearn.parallel.pipeline.forms import FormMemory, integers
-from mplearn.parallel.pipeline.mail import Mail
-from mplearn.parallel.pipeline.ordering import Transfer, program_of, receiving_early
-from mplearn.parallel.pipeline.schedule import Schedule, Step
-from mplearn.parallel.pipeline.split_backward import postponing
-from mplearn.parallel.pipeline.tied import Tie, find_holders, shared_parameters, summing_gradients
-from mplearn.parallel.pipeline.timing import time_schedule
-from mplearn.parallel.pipeline.worker import Worker, is_autocasting
-from mplearn.parallel.shards import Group, rank_and_size, shard_sizes
+from .. import recomputation
+from ..communication import all_gather_dim
+from ..modules import ParallelModule
+from ..shards import Group, rank_and_size, shard_sizes
+from .batches import Batch, SummedLoss, check_is_summed, share_of_mean
+from .forms import FormMemory, integers
+from .mail import Mail
+from .ordering import Transfer, program_of, receiving_early
+from .schedule import Schedule, Step
+from .split_backward import postponing
+from .tied import Tie, find_holders, shared_parameters, summing_gradients
+from .timing import time_schedule
+from .worker import Worker, is_autocasting
 
 
-class Pipeline(nn.Module):
+class Pipeline(ParallelModule):
     """This rank's stages of a model. Every rank of the group must build it, and call it, together.
 
     `stages` is the rank's module, or a mapping from stage number to module. A stage takes one tensor,
@@ -38,6 +39,8 @@ class Pipeline(nn.Module):
     that should keep only their input for backward. `device` moves the stages there first.
     `remember_shapes=False` is for stages whose output's shape depends on their input's values.
     """
+
+    is_pipeline = True
 
     def __init__(
         self,
@@ -191,7 +194,7 @@ class Pipeline(nn.Module):
         size = 0 if batch.inputs is None else len(batch.inputs)
         rows = [[signature, size, mode, *(trained.get(name, False) for name in self._holders)]]
         if self.schedule.ranks > 1:
-            rows = join_pieces(
+            rows = all_gather_dim(
                 integers(rows[0], device)[None], 0, [1] * self.schedule.ranks, self.group
             ).tolist()
         signatures, sizes, calls, *trainings = zip(*rows)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mplearn.parallel.weight_gradients import Postponed
+from ..weight_gradients import WeightGradStore
 
 
 class StageGraph:
@@ -46,7 +46,7 @@ class StageGraph:
         return self._input_gradient.pop() if self._input_gradient else None
 
 
-def finish_backward(work: Postponed) -> None:
+def finish_backward(work: WeightGradStore) -> None:
     """Do what a backward put off. It runs within autograd, so that a profiler counts it as backward."""
 
     def do_all() -> None:

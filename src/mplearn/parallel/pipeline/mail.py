@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mplearn.parallel.pipeline.forms import Form, header_for
-from mplearn.parallel.pipeline.ordering import Parcel, Transfer
-from mplearn.parallel.shards import Group
+from ..shards import Group
+from .forms import Form, header_for
+from .ordering import Parcel, Transfer
 
 
 class Mail:

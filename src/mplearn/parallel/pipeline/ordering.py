@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mplearn.parallel.pipeline.schedule import Schedule, Step
-from mplearn.parallel.pipeline.timing import time_schedule
+from .schedule import Schedule, Step
+from .timing import time_schedule
 
 
 class Parcel(NamedTuple):

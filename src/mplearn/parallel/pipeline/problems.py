@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
-from mplearn.parallel.pipeline.schedule import Schedule, Step
+from .schedule import Schedule, Step
 
 
 class Problem(NamedTuple):

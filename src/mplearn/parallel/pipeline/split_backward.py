@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mplearn.parallel.weight_gradients import Postponed, linear
+from ..weight_gradients import WeightGradStore, linear
 
 
 @contextlib.contextmanager
-def postponing(model: nn.Module, postponed: Postponed) -> Iterator[None]:
+def postponing(model: nn.Module, postponed: WeightGradStore) -> Iterator[None]:
     """Within this, backward adds the linear layers' weight gradients to `postponed`, as work to do.
 
     It must enclose backward as well as forward, since recomputation runs the layers again there.
@@ -30,5 +30,5 @@ def postponing(model: nn.Module, postponed: Postponed) -> Iterator[None]:
         yield
 
 
-def _forward(layer: Any, postponed: Postponed, input: Tensor) -> Tensor:
+def _forward(layer: Any, postponed: WeightGradStore, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias, postponed)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mplearn.parallel.shards import Group
+from ..shards import Group
 
 
 class Tie(NamedTuple):

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from numbers import Real
 
-from mplearn.parallel.pipeline.problems import Problem, diagnose, refuse
-from mplearn.parallel.pipeline.schedule import Schedule
+from .problems import Problem, diagnose, refuse
+from .schedule import Schedule
 
 Cost = float | Iterable[float]
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mplearn.parallel.pipeline.batches import Microbatch, SummedLoss
-from mplearn.parallel.pipeline.graphs import StageGraph, finish_backward
-from mplearn.parallel.pipeline.mail import Mail
-from mplearn.parallel.pipeline.ordering import Parcel, Transfer
-from mplearn.parallel.pipeline.schedule import Step
-from mplearn.parallel.weight_gradients import Postponed
+from ..weight_gradients import WeightGradStore
+from .batches import Microbatch, SummedLoss
+from .graphs import StageGraph, finish_backward
+from .mail import Mail
+from .ordering import Parcel, Transfer
+from .schedule import Step
 
 
 @dataclass
@@ -27,11 +27,11 @@ class Worker:
     mail: Mail
     device: torch.device
 
-    postponed: Postponed = field(default_factory=list)  # where a backward leaves its W
+    postponed: WeightGradStore = field(default_factory=list)  # where a backward leaves its W
     results: dict[int, Tensor] = field(default_factory=dict)  # each microbatch's loss or output
     input_gradients: dict[int, Tensor] = field(default_factory=dict)
     _graphs: dict[tuple[int, int], StageGraph] = field(default_factory=dict)
-    _weight_work: dict[tuple[int, int], Postponed] = field(default_factory=dict)
+    _weight_work: dict[tuple[int, int], WeightGradStore] = field(default_factory=dict)
 
     def run(self, program: Sequence[Step | Transfer]) -> None:
         for entry in program:

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
-from mplearn.parallel.sequence.attention import HEADS, TOKENS, for_every_head, summed_by_key_head
-from mplearn.parallel.sequence.kernels import Block, BlockKernel, ReadableKernel
+from .attention import HEADS, TOKENS, for_every_head, summed_by_key_head
+from .kernels import Block, BlockKernel, ReadableKernel
 
 aten = torch.ops.aten
 

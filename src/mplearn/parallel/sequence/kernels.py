@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mplearn.parallel.sequence.attention import HEADS, for_every_head, summed_by_key_head
-from mplearn.parallel.sequence.generators import borrowed_generators, random_state, set_random_state
+from .attention import HEADS, for_every_head, summed_by_key_head
+from .generators import borrowed_generators, random_state, set_random_state
 
 
 class Block(NamedTuple):

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.func import functional_call
 
-from mplearn.parallel.sequence.generators import borrowed_generators, random_state, seed_generators
-from mplearn.parallel.sequence.probing import Verdict, probe
-from mplearn.parallel.sequence.splitting import gather_sequence, split_sequence
-from mplearn.parallel.shards import Group, rank_and_size
+from ..modules import ParallelModule
+from ..shards import Group, rank_and_size
+from .generators import borrowed_generators, random_state, seed_generators
+from .probing import Verdict, probe
+from .splitting import gather_sequence, split_sequence
 
 _REFUSALS = {
     Verdict.MIXES_TOKENS: (
@@ -35,12 +36,14 @@ _REFUSALS = {
 }
 
 
-class PerTokenParallel(nn.Module):
+class PerTokenParallel(ParallelModule):
     """Split the inputs along `dim`, run `module` on this rank's tokens, and gather the output.
 
     The inputs, the output and the parameters are replicated, and so are all their gradients. Unless
     `check` is off, the first call tries the module out, and refuses one that mixes tokens.
     """
+
+    reads_all_parameters = True
 
     def __init__(
         self, module: nn.Module, dim: int = 1, group: Group = None, *, check: bool = True

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
 
-from mplearn.parallel.dropout import RandomStream
-from mplearn.parallel.sequence.generators import borrowed_generators, random_state
+from ..dropout import RandomStream
+from .generators import borrowed_generators, random_state
 
 FEWEST_TOKENS, MOST_TOKENS = 8, 128
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mplearn.parallel.shards import Group, rank_and_size
+from ..shards import Group, rank_and_size
 
 
 class Relay:

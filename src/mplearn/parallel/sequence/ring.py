@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mplearn.parallel.sequence.attention import (
+from ..shards import Group, rank_and_size
+from .attention import (
     TOKENS,
     checked_inputs,
     checked_mask,
@@ -22,12 +23,11 @@ from mplearn.parallel.sequence.attention import (
     with_causal,
     with_dense_rows,
 )
-from mplearn.parallel.sequence.fused_kernels import fastest_kernel
-from mplearn.parallel.sequence.kernels import Block, BlockKernel
-from mplearn.parallel.sequence.merging import merge_blocks
-from mplearn.parallel.sequence.relay import Relay
-from mplearn.parallel.sequence.splitting import Pieces, find_pieces
-from mplearn.parallel.shards import Group, rank_and_size
+from .fused_kernels import fastest_kernel
+from .kernels import Block, BlockKernel
+from .merging import merge_blocks
+from .relay import Relay
+from .splitting import Pieces, find_pieces
 
 
 def ring_attention(

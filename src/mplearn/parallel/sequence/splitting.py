@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mplearn.parallel.communication import join_pieces, piece_sizes
-from mplearn.parallel.shards import Group, rank_and_size, shard_sizes
+from ..communication import all_gather_dim, sizes_by_rank
+from ..shards import Group, rank_and_size, shard_sizes
 
 
 def sequence_indices(length: int, rank: int, ranks: int, zigzag: bool = False) -> Tensor:
@@ -79,7 +79,7 @@ def find_pieces(piece: Tensor, dim: int, length: int | None, zigzag: bool, group
     """Every rank's tokens: worked out from the whole `length`, or else asked for."""
     rank, ranks = rank_and_size(group)
     if length is None:
-        sizes = piece_sizes(piece, dim, None, group) if ranks > 1 else [piece.size(dim)]
+        sizes = sizes_by_rank(piece, dim, None, group) if ranks > 1 else [piece.size(dim)]
         return Pieces(sizes, zigzag)
     sizes = shard_sizes(length, ranks)
     if piece.size(dim) != sizes[rank]:
@@ -91,7 +91,7 @@ def find_pieces(piece: Tensor, dim: int, length: int | None, zigzag: bool, group
 
 
 def _join(piece: Tensor, dim: int, pieces: Pieces, group: Group) -> Tensor:
-    return pieces.in_natural_order(join_pieces(piece, dim, pieces.sizes, group), dim)
+    return pieces.in_natural_order(all_gather_dim(piece, dim, pieces.sizes, group), dim)
 
 
 class _SplitSequence(torch.autograd.Function):

@@ -13,15 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mplearn.parallel.sequence.attention import (
+from ..shards import Group, rank_and_size
+from .attention import (
     HEADS,
     TOKENS,
     checked_inputs,
     checked_mask,
     whole_attention,
 )
-from mplearn.parallel.sequence.splitting import Pieces, find_pieces
-from mplearn.parallel.shards import Group, rank_and_size
+from .splitting import Pieces, find_pieces
 
 
 def ulysses_attention(

@@ -9,14 +9,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from mplearn.parallel.dropout import RandomStream
-from mplearn.parallel.heads import attend, check_heads
-from mplearn.parallel.modules import GroupModule
-from mplearn.parallel.shards import Group, rank_and_size
-from mplearn.parallel.tensor.linear import ColumnParallelLinear, RowParallelLinear
+from ..dropout import RandomStream
+from ..heads import attend, check_heads
+from ..modules import ParallelModule
+from ..shards import Group, rank_and_size
+from .linear import ColumnParallelLinear, RowParallelLinear
 
 
-class ParallelSelfAttention(GroupModule):
+class ParallelSelfAttention(ParallelModule):
     """A column layer, attention on this rank's heads, and a row layer: one all-reduce each way.
 
     With fewer `key_heads` than `heads`, neighbouring query heads share their keys and values.

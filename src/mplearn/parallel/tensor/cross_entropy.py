@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mplearn.parallel.shards import Group
-from mplearn.parallel.tensor.embedding import check_tokens, vocabulary_range
+from ..shards import Group
+from .embedding import check_tokens, vocabulary_range
 
 
 def vocab_parallel_cross_entropy(

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mplearn.parallel.collectives import reduce_from_group
-from mplearn.parallel.modules import GroupModule, Piece
-from mplearn.parallel.shards import Group, rank_and_size, shard_range, take_shard
-from mplearn.parallel.tensor.linear import ColumnParallelLinear
+from ..collectives import reduce_from_group
+from ..modules import ParallelModule, ShardSpec
+from ..shards import Group, rank_and_size, shard_range, take_shard
+from .linear import ColumnParallelLinear
 
 
-class VocabParallelEmbedding(GroupModule):
+class VocabParallelEmbedding(ParallelModule):
     """Each rank holds the rows of some tokens. The tokens and the output are replicated.
 
     The vocabulary need not divide. Seed every rank alike, and the weights are an `nn.Embedding`'s.
@@ -73,8 +73,8 @@ class VocabParallelEmbedding(GroupModule):
         head.weight = self.weight
         return head
 
-    def pieces(self) -> dict[str, Piece]:
-        return {"weight": Piece(0, (self.rows,))}
+    def shard_specs(self) -> dict[str, tuple[ShardSpec, ...]]:
+        return {"weight": (ShardSpec(0, (self.rows,), self.group),)}
 
     def extra_repr(self) -> str:
         last = self.rows.stop - 1

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mplearn.parallel.collectives import gather_from_group, reduce_from_group, split_to_group
-from mplearn.parallel.shards import Group
-from mplearn.parallel.tensor.products import copy_and_multiply
-from mplearn.parallel.tensor.sequence_parallel import gather_and_multiply, scatter_and_add
-from mplearn.parallel.tensor.sharded_linear import ShardedLinear
-from mplearn.parallel.weight_gradients import linear
+from ..collectives import gather_from_group, reduce_from_group, split_to_group
+from ..shards import Group
+from ..weight_gradients import linear
+from .products import copy_and_multiply
+from .sequence_parallel import gather_and_multiply, scatter_and_add
+from .sharded_linear import ShardedLinear
 
 
 class ColumnParallelLinear(ShardedLinear):

@@ -10,9 +10,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from mplearn.parallel.shards import Group, rank_and_size
-from mplearn.parallel.tensor.linear import ColumnParallelLinear, RowParallelLinear
-from mplearn.parallel.tensor.sharded_linear import ShardedLinear
+from ..shards import Group, rank_and_size
+from .linear import ColumnParallelLinear, RowParallelLinear
+from .sharded_linear import ShardedLinear
 
 # What may stand between a column and a row layer, where each rank has only some of the features.
 _ELEMENTWISE = (

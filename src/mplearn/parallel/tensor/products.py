@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mplearn.parallel.shards import Group, rank_and_size
-from mplearn.parallel.weight_gradients import (
-    Postponed,
+from ..shards import Group, rank_and_size
+from ..weight_gradients import (
+    WeightGradStore,
     bias_gradient,
     forward_product,
     input_gradient,
@@ -21,7 +21,11 @@ from mplearn.parallel.weight_gradients import (
 
 
 def copy_and_multiply(
-    x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, postponed: Postponed | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    group: Group,
+    postponed: WeightGradStore | None = None,
 ) -> Tensor:
     """The values and gradients of `F.linear(copy_to_group(x, group), weight, bias)`."""
     if not x.requires_grad or rank_and_size(group)[1] == 1:  # there is nothing to sum
@@ -39,7 +43,7 @@ class _CopyAndMultiply(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         group: Group,
-        postponed: Postponed | None,
+        postponed: WeightGradStore | None,
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.parameter, ctx.group, ctx.postponed = weight, group, postponed

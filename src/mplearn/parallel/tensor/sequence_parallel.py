@@ -15,18 +15,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from mplearn.parallel.collectives import copy_to_group
-from mplearn.parallel.communication import (
-    join_pieces,
-    piece_sizes,
-    start_joining,
-    start_summing_and_splitting,
-    sum_and_split,
+from ..collectives import copy_to_group
+from ..communication import (
+    all_gather_dim,
+    reduce_scatter_dim,
+    sizes_by_rank,
+    start_all_gather_dim,
+    start_reduce_scatter_dim,
 )
-from mplearn.parallel.modules import GroupModule
-from mplearn.parallel.shards import Group, rank_and_size, shard_sizes
-from mplearn.parallel.weight_gradients import (
-    Postponed,
+from ..modules import ParallelModule
+from ..shards import Group, rank_and_size, shard_sizes
+from ..weight_gradients import (
+    WeightGradStore,
     bias_gradient,
     forward_product,
     input_gradient,
@@ -42,10 +42,10 @@ def gather_and_multiply(
     bias: Tensor | None,
     group: Group,
     length: int | None = None,
-    postponed: Postponed | None = None,
+    postponed: WeightGradStore | None = None,
 ) -> Tensor:
     """`F.linear(all_gather(x, TOKENS, group), weight, bias)`, saving only this rank's tokens."""
-    sizes = piece_sizes(x, TOKENS, length, group)
+    sizes = sizes_by_rank(x, TOKENS, length, group)
     return _GatherAndMultiply.apply(x, weight, bias, sizes, group, postponed)
 
 
@@ -54,7 +54,7 @@ def scatter_and_add(term: Tensor, bias: Tensor | None, group: Group) -> Tensor:
     return _ScatterAndAdd.apply(term, bias, group)
 
 
-class SequenceParallelNorm(GroupModule):
+class SequenceParallelNorm(ParallelModule):
     """A copy of an `nn.LayerNorm` or `nn.RMSNorm`, for this rank's tokens.
 
     Its parameters are replicated, and each rank uses them on different tokens. So each finds one
@@ -99,11 +99,11 @@ class _GatherAndMultiply(torch.autograd.Function):
         bias: Tensor | None,
         sizes: list[int],
         group: Group,
-        postponed: Postponed | None,
+        postponed: WeightGradStore | None,
     ) -> Tensor:
         ctx.save_for_backward(x, weight)  # [..., sequence / ranks, in]
         ctx.parameter, ctx.sizes, ctx.group, ctx.postponed = weight, sizes, group, postponed
-        return forward_product(join_pieces(x, TOKENS, sizes, group), weight, bias)
+        return forward_product(all_gather_dim(x, TOKENS, sizes, group), weight, bias)
 
     @staticmethod
     @once_differentiable
@@ -115,10 +115,12 @@ class _GatherAndMultiply(torch.autograd.Function):
 
         # The gather runs beside the first product, and the reduce-scatter beside the second.
         gathering = for_weight and ctx.postponed is None
-        whole_x = start_joining(x, *along) if gathering else lambda: join_pieces(x, *along)
+        whole_x = (
+            start_all_gather_dim(x, *along) if gathering else lambda: all_gather_dim(x, *along)
+        )
         if for_x:
             term = input_gradient(grad, weight).to(x.dtype)  # [..., sequence, in]
-            grad_x = start_summing_and_splitting(term, *along)
+            grad_x = start_reduce_scatter_dim(term, *along)
         if for_weight:
             grad_weight = weight_gradient(ctx.parameter, grad, whole_x, ctx.postponed)
         grad_bias = bias_gradient(grad) if for_bias else None
@@ -135,11 +137,11 @@ class _ScatterAndAdd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, term: Tensor, bias: Tensor | None, group: Group) -> Tensor:
         ctx.sizes, ctx.group = shard_sizes(term.size(TOKENS), rank_and_size(group)[1]), group
-        y = sum_and_split(term, TOKENS, ctx.sizes, group)
+        y = reduce_scatter_dim(term, TOKENS, ctx.sizes, group)
         return y.detach() if bias is None else y + bias.to(y.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        whole = join_pieces(grad, TOKENS, ctx.sizes, ctx.group)
+        whole = all_gather_dim(grad, TOKENS, ctx.sizes, ctx.group)
         return whole, bias_gradient(whole) if ctx.needs_input_grad[1] else None, None

@@ -10,19 +10,21 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from mplearn.parallel.communication import join_pieces
-from mplearn.parallel.modules import GroupModule, Piece
-from mplearn.parallel.shards import Group, rank_and_size, shard_range, shard_sizes, take_shard
-from mplearn.parallel.weight_gradients import Postponed
+from ..communication import all_gather_dim
+from ..modules import ParallelModule, ShardSpec
+from ..shards import Group, rank_and_size, shard_range, shard_sizes, take_shard
+from ..weight_gradients import WeightGradStore
 
 
-class ShardedLinear(GroupModule):
+class ShardedLinear(ParallelModule):
     """A linear layer whose weight is [out, in], as `nn.Linear`'s is, and split along `shard_dim`."""
 
     shard_dim: ClassVar[int]
     weight: nn.Parameter
     bias: nn.Parameter | None
-    postponed: Postponed | None = None  # a pipeline sets this, to put the weight's gradient off
+    postponed: WeightGradStore | None = (
+        None  # a pipeline sets this, to put the weight's gradient off
+    )
 
     def __init__(
         self,
@@ -96,12 +98,12 @@ class ShardedLinear(GroupModule):
             weight, bias, (weight.requires_grad, bias is not None and bias.requires_grad)
         )
 
-    def pieces(self) -> dict[str, Piece]:
+    def shard_specs(self) -> dict[str, tuple[ShardSpec, ...]]:
         starts = itertools.accumulate(self.sections, initial=0)
         mine = (shard_range(size, self.group) for size in self.sections)
         ranges = tuple(range(at + part.start, at + part.stop) for at, part in zip(starts, mine))
         names = ["weight", "bias"] if self.bias is not None and self.shard_dim == 0 else ["weight"]
-        return dict.fromkeys(names, Piece(self.shard_dim, ranges))
+        return dict.fromkeys(names, (ShardSpec(self.shard_dim, ranges, self.group),))
 
     def extra_repr(self) -> str:
         return (
@@ -146,4 +148,4 @@ class ShardedLinear(GroupModule):
         rank, ranks = rank_and_size(self.group)
         sizes = [shard_sizes(section, ranks) for section in self.sections]
         parts = shard.split([by_rank[rank] for by_rank in sizes], dim)
-        return torch.cat([join_pieces(p, dim, n, self.group) for p, n in zip(parts, sizes)], dim)
+        return torch.cat([all_gather_dim(p, dim, n, self.group) for p, n in zip(parts, sizes)], dim)

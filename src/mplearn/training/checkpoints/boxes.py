@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from mplearn.parallel.modules import Piece
+from mplearn.parallel.modules import ShardSpec
 
 
 class Box(NamedTuple):
@@ -22,10 +22,10 @@ class Box(NamedTuple):
 
 
 def boxes_of(
-    key: str, values: Tensor, first: int, shape: Sequence[int], piece: Piece | None
+    key: str, values: Tensor, first: int, shape: Sequence[int], specs: Sequence[ShardSpec]
 ) -> Iterator[Box]:
     """`values` are the elements, from `first` on, of a flattened shard that has `shape`."""
-    dim, ranges = piece or Piece(0, (range(shape[0]),))
+    ((dim, ranges, _),) = specs or [ShardSpec(0, (range(shape[0]),), None)]
     starts = list(itertools.accumulate(map(len, ranges), initial=0))  # within the shard
     for corner, rectangle in _rectangles(values, first, shape):
         for start, part in zip(starts, ranges):

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint import CheckpointException
 from mplearn.errors import Error, UsageError
 from mplearn.models.weights import TOKEN_EMBEDDING
 from mplearn.parallel import RandomStream
-from mplearn.parallel.modules import pieces_in
+from mplearn.parallel.modules import shard_specs_in
 from mplearn.training.checkpoints import folders
 from mplearn.training.checkpoints.boxes import Box, boxes_of
 from mplearn.training.checkpoints.disk import cause_of, discard, seal_of, sync
@@ -121,7 +121,7 @@ def _state(trainer: Trainer) -> State:
 def _boxes(
     trainer: Trainer, state: State, without: set[nn.Parameter] | None = None
 ) -> Iterator[Box]:
-    pieces, names = pieces_in(trainer.pipeline), {}
+    pieces, names = shard_specs_in(trainer.pipeline), {}
     for stage in trainer.pipeline.stages.values():
         for name, parameter in stage.named_parameters():
             is_tied = name == "head.weight" and trainer.config.tied
@@ -129,7 +129,7 @@ def _boxes(
     for parameter, elements, master, _ in trainer.optimizer.fragments():
         if not without or parameter not in without:
             for kind, values in state[master].items():
-                key, piece = f"{kind}.{names[parameter]}", pieces.get(parameter)
+                key, piece = f"{kind}.{names[parameter]}", pieces.get(parameter, ())
                 yield from boxes_of(key, values, elements.start, parameter.shape, piece)
 
 
@@ -137,7 +137,7 @@ def _copies(trainer: Trainer) -> set[nn.Parameter]:
     """Left to other ranks. torch drops only identical boxes, and ZeRO may cut these differently."""
     copies = set(trainer.pipeline.second_copies())
     if dist.get_rank(trainer.groups.tensor):
-        copies |= set(trainer.pipeline.parameters()) - set(pieces_in(trainer.pipeline))
+        copies |= set(trainer.pipeline.parameters()) - set(shard_specs_in(trainer.pipeline))
     return copies
 
 

@@ -17,7 +17,7 @@ from mplearn.checking.comparing import Setting
 from mplearn.checking.report import InterfaceError
 from mplearn.course.exercise import largest_share
 from mplearn.course.exercises.all_together.meshes import Grid, MeshCase
-from mplearn.tracing.wording import format_numbers
+from mplearn.wording import format_numbers
 
 _BATCHES = "batches"
 _LENGTH, _BATCH, _POSITION, _STEPS, _SEQUENCES = 10, 13, 17, 3, 600

@@ -11,9 +11,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from mplearn.checking import Budget, Case, Finding, budgets
+from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Setting, members_of
-from mplearn.checking.trial import Observation, watching
+from mplearn.checking.judging import budgets
+from mplearn.checking.running.trial import Observation, watching
 from mplearn.launch import device
 from mplearn.tracing.recorder import calls_so_far
 

@@ -13,11 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import Shard
 
-from mplearn.checking import Budget, Case, Finding, budgets
+from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.experiment import Experiment, Setting
-from mplearn.checking.holdings import held_bytes
+from mplearn.checking.judging import budgets
 from mplearn.checking.report import InterfaceError
-from mplearn.checking.trial import Observation, Trial
+from mplearn.checking.running.holdings import held_bytes
+from mplearn.checking.running.trial import Observation, Trial
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
@@ -32,11 +33,7 @@ PADDED = "some with nothing but padding"
 STATE = "optimizer state"
 
 _FINISHED = (
-    "mplearn.parallel.data.buckets",
-    "mplearn.parallel.data.optimizer",
-    "mplearn.parallel.data.reducing",
-    "mplearn.parallel.data.units",
-    "mplearn.parallel.data.wrapper",
+    "mplearn.parallel.data",
     "torch.nn.parallel.distributed",
     "torch.distributed.optim.zero_redundancy_optimizer",
     "torch.distributed.fsdp._fully_shard._fully_shard",

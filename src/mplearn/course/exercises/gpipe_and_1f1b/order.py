@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from mplearn.checking import Finding
-from mplearn.checking.trial import Observation
+from mplearn.checking.running.trial import Observation
 from mplearn.tracing import Event
-from mplearn.tracing.wording import count
+from mplearn.wording import count
 
 ORDER, HELD = "predicted time", "microbatches held"
 _COSTS = {"F": 1, "BW": 2}

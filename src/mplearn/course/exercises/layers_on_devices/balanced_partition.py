@@ -10,10 +10,11 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from mplearn.checking import Budget, Case, Finding, budgets
+from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Setting
-from mplearn.checking.trial import Observation, watching
-from mplearn.tracing.wording import count
+from mplearn.checking.judging import budgets
+from mplearn.checking.running.trial import Observation, watching
+from mplearn.wording import count
 
 _OFF_LIMITS = ("mplearn.parallel.pipeline.balance",)
 _LARGE_BLOCKS, _LARGE_STAGES = 60, 8

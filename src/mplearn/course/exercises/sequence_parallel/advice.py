@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mplearn.checking import Case, Finding
-from mplearn.checking.budgets import PEAK
+from mplearn.checking.judging.budgets import PEAK
 
 
 def wrapper_mistake(case: Case, lead: Finding) -> str | None:

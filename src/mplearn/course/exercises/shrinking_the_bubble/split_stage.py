@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mplearn.checking import Budget, Case, Finding, budgets
+from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Setting
+from mplearn.checking.judging import budgets
 from mplearn.checking.report import InterfaceError
-from mplearn.checking.trial import Observation, watching
+from mplearn.checking.running.trial import Observation, watching
 from mplearn.course.exercise import ELEMENT, random_tensor
 from mplearn.launch import device
 from mplearn.models import GatedMLP
 from mplearn.parallel.pipeline import Schedule, Step
+from mplearn.performance.meter import current_meter, uncounted
 from mplearn.tracing import Trace
-from mplearn.tracing.meter import current_meter, uncounted
 
 _FEATURES, _HIDDEN = 13, 23
 _TOKENS = (11, 17, 7)  # by microbatch

@@ -1,0 +1,33 @@
+from . import checking as checking
+from . import course as course
+from . import datasets as datasets
+from . import errors as errors
+from . import launch as launch
+from . import layout as layout
+from . import models as models
+from . import parallel as parallel
+from . import performance as performance
+from . import planning as planning
+from . import profiling as profiling
+from . import tracing as tracing
+from . import training as training
+from . import viz as viz
+from .checking import Report as Report
+from .checking import compare as compare
+from .course import check as check
+from .course import hint as hint
+from .errors import CheckFailed as CheckFailed
+from .errors import DeadlockError as DeadlockError
+from .errors import Error as Error
+from .errors import MismatchError as MismatchError
+from .errors import RankError as RankError
+from .errors import UsageError as UsageError
+from .launch import Run as Run
+from .launch import device as device
+from .launch import print0 as print0
+from .launch import process_group as process_group
+from .launch import run as run
+from .launch import run_script as run_script
+from .launch import torchrun as torchrun
+
+__version__: str

@@ -1,0 +1,182 @@
+"""A sequence was split, and something then treated each piece as a whole sequence."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mplearn.checking.explaining.cuts import Cut, declared_cut, possible_cuts, token_map
+from mplearn.checking.judging.evidence import Evidence
+from mplearn.checking.judging.explanations import UNEXPLAINED
+from mplearn.checking.report import Finding
+from mplearn.checking.token_map import TokenMap
+
+_MOST_TABLES = 6  # of parameters, and of buffers; each costs a forward pass of the reference
+_AT_THE_SEAMS = (
+    "Only tokens beside a seam are wrong, so something there needs a neighbour that is on another "
+    "rank, as labels do that are shifted after the split. Shift first, then split."
+)
+
+
+def positions_after_split(evidence: Evidence, lead: Finding) -> Finding | None:
+    if lead.tensor != "output":
+        return None
+    for cut in possible_cuts(evidence):
+        from_zero = cut.by_token([torch.arange(len(tokens)) for tokens in cut.pieces])
+        numberings = {
+            "each rank counts from 0": from_zero,
+            "each rank counts on from the rank before": torch.cat(cut.pieces).argsort(),
+        }
+        for how, numbering in numberings.items():
+            if numbering.equal(torch.arange(cut.size)):
+                continue
+            if any(map(evidence.reproduces, _renumbered(evidence, cut, numbering))):
+                advice = (
+                    "One device gives your output if its positions are numbered like that. Number "
+                    "the whole sequence, then split the positions exactly as the tokens are split."
+                )
+                said = f"positions are numbered after the split: {how}."
+                return _with(lead, said, advice, token_map(evidence, "output", cut))
+    return None
+
+
+def _renumbered(evidence: Evidence, cut: Cut, numbering: Tensor) -> Iterator[Tensor | None]:
+    """The reference's output with each of the things that may hold positions renumbered."""
+    reference = evidence.reference
+    reference.rerun(mode=(probe := _Renumber(numbering, None)))
+    for line in probe.lines[:_MOST_TABLES]:
+        yield reference.rerun(mode=_Renumber(numbering, line))
+
+    def tables(named: Any) -> dict[str, Tensor]:
+        found = {name: _reordered(table.detach(), numbering) for name, table in named}
+        return {name: table for name, table in found.items() if table is not None}
+
+    buffers = tables(reference.module.named_buffers())
+    rotary = {name: b for name, b in buffers.items() if b.dim() > 1 and b.size(-1) != b.size(-2)}
+    if len(rotary) > 1:  # cosines and sines, perhaps in every layer
+        yield reference.rerun(rotary)
+    for found in (buffers, tables([*reference.parameters.items()][:_MOST_TABLES])):
+        for name in list(found)[:_MOST_TABLES]:
+            yield reference.rerun({name: found[name]})
+    for index, x in enumerate(reference.inputs):
+        dim = cut.dim_in(x) if isinstance(x, Tensor) else None
+        if dim is not None and (x.movedim(dim, -1) == torch.arange(cut.size)).all():
+            inputs = list(reference.inputs)
+            inputs[index] = x.index_select(dim, numbering)
+            yield reference.rerun(inputs=inputs)
+
+
+def _reordered(table: Tensor, numbering: Tensor) -> Tensor | None:
+    dim = next((dim for dim, size in enumerate(table.shape) if size > 1), None)
+    if dim is None or table.size(dim) < len(numbering):
+        return None
+    rest = torch.arange(len(numbering), table.size(dim))
+    return table.index_select(dim, torch.cat([numbering, rest]))
+
+
+class _Renumber(TorchFunctionMode):
+    """Renumbers the `arange` of one line: another line's may be for the causal mask."""
+
+    def __init__(self, numbering: Tensor, line: tuple[str, int] | None) -> None:
+        super().__init__()
+        self.numbering, self.line = numbering, line
+        self.lines: list[tuple[str, int]] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is not torch.arange or len(result) < len(self.numbering):
+            return result
+        caller = sys._getframe(1)
+        if (line := (caller.f_code.co_filename, caller.f_lineno)) not in self.lines:
+            self.lines.append(line)
+        return _reordered(result, self.numbering) if line == self.line else result
+
+
+def each_piece_alone(evidence: Evidence, lead: Finding) -> Finding | None:
+    if lead.tensor != "output":
+        return None
+    reference = evidence.reference
+    for cut in possible_cuts(evidence):
+        runs = [reference.rerun(inputs=cut.inputs_of(reference.inputs, p)) for p in cut.pieces]
+        outputs = [output for output in runs if output is not None]
+        if len(outputs) < len(runs) or not _are_the_ranks(evidence, cut, outputs):
+            continue
+        tokens = token_map(evidence, "output", cut)
+        shown = tokens or _first_map(evidence, cut)
+        advice = "The reference, run on each rank's piece alone, gives your output. "
+        if shown and shown.only_at_seams():
+            advice += _AT_THE_SEAMS
+        else:
+            advice += (
+                f"That is exact only for layers that treat each position along dimension {cut.dim} "
+                "on its own. Whatever mixes them, as attention or a statistic does, needs the other "
+                "ranks' pieces too (lessons 10 and 11)."
+            )
+            if tokens and tokens.first_piece_is_right():
+                advice += (
+                    " The first piece is right, since nothing in it looks ahead, so a test of the "
+                    "first tokens would pass."
+                )
+        return _with(
+            lead, "the model runs on each piece alone, and never sees the others.", advice, tokens
+        )
+    return None
+
+
+def _are_the_ranks(evidence: Evidence, cut: Cut, outputs: list[Tensor]) -> bool:
+    comparison = evidence.comparisons["output"]
+    if comparison.expected.dim() == 0:
+        losses, sizes = torch.stack(outputs), torch.tensor([*map(len, cut.pieces)]).double()
+        weighted = [losses @ counts / counts.sum() for counts in (sizes, sizes - 1)]
+        own = len(comparison.claims) == len(outputs) and comparison.close(
+            torch.cat([claim.values for claim in comparison.claims]), losses
+        )
+        if _independent(comparison.flat, losses, sizes):
+            return False
+        return own or any(map(evidence.reproduces, [losses.sum(), losses.mean(), *weighted]))
+    dim, whole = cut.dim_in(comparison.expected), torch.empty_like(comparison.expected)
+    for tokens, output in zip(cut.pieces, outputs):
+        if dim is None or output.shape != whole.index_select(dim, tokens).shape:
+            return False
+        whole.index_copy_(dim, tokens, output)
+    return evidence.reproduces(whole)
+
+
+def _independent(whole: Tensor, losses: Tensor, sizes: Tensor) -> bool:
+    """Whether the pieces' losses do make up the whole, so that running them alone is no mistake."""
+    return any(whole.allclose(total) for total in (losses.sum(), losses @ sizes / sizes.sum()))
+
+
+def pattern_of_tokens(evidence: Evidence, lead: Finding) -> Finding | None:
+    """No mistake could be acted out, but where the errors lie still narrows the search."""
+    cut = declared_cut(evidence)
+    if not cut or UNEXPLAINED not in lead.advice or not (tokens := _first_map(evidence, cut)):
+        return None
+    if lead.tensor.endswith(".grad") or tokens.noun != "token":
+        return None
+    if tokens.only_at_seams():
+        return replace(lead, advice=_AT_THE_SEAMS)
+    later = list(tokens.stretches())[1:]
+    if tokens.first_piece_is_right() and all(set(stretch.marks) != {"."} for stretch in later):
+        advice = (
+            "The first piece is right, and every later one wrong. Look for what depends on where a "
+            "piece starts: its positions, its causal mask, or the earlier pieces' keys."
+        )
+        return replace(lead, advice=advice)
+    return None
+
+
+def _first_map(evidence: Evidence, cut: Cut) -> TokenMap | None:
+    return next(filter(None, (token_map(evidence, n, cut) for n in evidence.comparisons)), None)
+
+
+def _with(lead: Finding, evidence: str, advice: str, tokens: TokenMap | None) -> Finding:
+    return replace(lead, kind="wrong_output", evidence=evidence, advice=advice, tokens=tokens)

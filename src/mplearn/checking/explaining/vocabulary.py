@@ -1,0 +1,137 @@
+"""A softmax or a cross-entropy took one of its statistics over a rank's own classes only."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mplearn.checking.judging.evidence import Evidence
+from mplearn.checking.report import Finding
+
+_MAXIMUM = (
+    "Each rank subtracts the maximum of its own logits, so the terms that are summed are on "
+    "different scales. All-reduce the maximum first, with `ReduceOp.MAX`."
+)
+_MISTAKES = {  # what was local, and the remedy
+    "smoothing": (
+        "label smoothing's mean",
+        "Smoothing needs the mean log-probability of the whole vocabulary. Sum over the ranks, and "
+        "divide by the whole vocabulary's size.",
+    ),
+    "sum": (
+        "the softmax's sum",
+        "Each rank normalises by its own exponentials. Sum them over the ranks first.",
+    ),
+    "maximum": ("the softmax's maximum", _MAXIMUM),
+    "maximum, added back": ("the softmax's maximum", _MAXIMUM),
+    "own softmax": (
+        "the softmax's sum",
+        "Each rank takes a softmax of its own logits. Sum the exponentials over the ranks first.",
+    ),
+}
+
+
+def local_statistic(evidence: Evidence, lead: Finding) -> Finding | None:
+    if lead.tensor != "output":
+        return None
+    reference, output = evidence.reference, evidence.comparisons["output"]
+    ways = {  # for each size, the last matrix that is split along it: the head
+        reference.parameters[name].size(split.dim): (name, split.pieces)
+        for name, split in sorted(
+            evidence.splits.items(), key=lambda item: reference.parameters[item[0]].dim()
+        )
+    }
+    members = {seen.rank: member for member, seen in enumerate(evidence.seen)}
+    probe = _LocalStatistic("", [], 0, 0)
+    if not ways or reference.rerun(mode=probe) is None:
+        return None
+    for size in probe.sizes & set(ways):
+        name, pieces = ways[size]
+        for mistake, (statistic, advice) in _MISTAKES.items():
+            for claim in output.claims:
+                mode = _LocalStatistic(mistake, pieces, members[claim.rank], size)
+                acted = reference.rerun(mode=mode)
+                if acted is None or not output.close(claim.values, acted.flatten()[claim.where]):
+                    break
+            else:
+                local = "local vocabulary" if probe.takes_logs else "rank's own entries"
+                said = f"{statistic} is over the {local} only."
+                said = f"{lead.evidence[:-1]}: {said}" if output.disagree else said
+                what = "classes" if probe.takes_logs else "entries"
+                advice = f"`{name}` splits the {size} {what} over the ranks. {advice}"
+                return replace(lead, kind="wrong_output", evidence=said, advice=advice)
+    return None
+
+
+def cross_entropy_arguments(args: Any, kwargs: Any) -> dict[str, Any]:
+    bound = inspect.signature(F.cross_entropy).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+class _LocalStatistic(TorchFunctionMode):
+    """Makes the reference compute what one rank would, with one mistake."""
+
+    def __init__(self, mistake: str, pieces: Sequence[Tensor], member: int, size: int) -> None:
+        super().__init__()
+        self.mistake, self.pieces, self.member, self.size = mistake, pieces, member, size
+        self.sizes: set[int] = set()  # of the dimensions that are normalised
+        self.takes_logs = False  # as a loss does, which tells a vocabulary from other features
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name not in ("cross_entropy", "log_softmax", "softmax", "logsumexp"):
+            return func(*args, **kwargs)
+        logits = args[0]
+        if name == "cross_entropy":
+            dim = min(1, logits.dim() - 1)
+        else:
+            dim = args[1] if len(args) > 1 else kwargs["dim"]
+        self.takes_logs |= name != "softmax"
+        self.sizes.add(logits.size(dim))
+        if logits.size(dim) != self.size:
+            return func(*args, **kwargs)
+        log_p = self._log_probabilities(logits.movedim(dim, -1))  # [..., V]
+        if name == "cross_entropy":
+            return self._cross_entropy(log_p, cross_entropy_arguments(args, kwargs))
+        log_p = log_p.movedim(-1, dim)
+        if name == "logsumexp":
+            mine = (logits - log_p).index_select(dim, self.pieces[self.member][:1])
+            return mine.reshape(func(*args, **kwargs).shape)
+        return log_p.exp() if name == "softmax" else log_p
+
+    def _log_probabilities(self, logits: Tensor) -> Tensor:
+        def by_owner(statistic: Callable[..., Tensor]) -> Tensor:
+            values = torch.zeros_like(logits)
+            for piece in self.pieces:
+                values[..., piece] = statistic(logits[..., piece], -1, keepdim=True)
+            return values
+
+        mine = logits[..., self.pieces[self.member]]
+        if self.mistake == "sum":
+            return logits - mine.logsumexp(-1, keepdim=True)
+        if self.mistake == "own softmax":
+            return logits - by_owner(torch.logsumexp)
+        if self.mistake == "smoothing":
+            return logits.log_softmax(-1)
+        shifted = logits - by_owner(torch.amax)
+        top = shifted if self.mistake == "maximum" else logits - mine.amax(-1, keepdim=True)
+        return top - shifted.logsumexp(-1, keepdim=True)
+
+    def _cross_entropy(self, log_p: Tensor, arguments: dict[str, Any]) -> Tensor:
+        target, smoothing = arguments["target"], arguments["label_smoothing"]
+        counted = target != arguments["ignore_index"]
+        picked = log_p.gather(-1, (target * counted).unsqueeze(-1)).squeeze(-1)
+        spread = log_p[..., self.pieces[self.member]] if self.mistake == "smoothing" else log_p
+        losses = -((1 - smoothing) * picked + smoothing * spread.mean(-1)) * counted
+        reduced = {"none": losses, "sum": losses.sum(), "mean": losses.sum() / counted.sum()}
+        return reduced[arguments["reduction"]]

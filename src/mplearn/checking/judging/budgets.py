@@ -1,0 +1,155 @@
+"""Grade what a method costs: right values are easy if every rank may hold or fetch everything."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from mplearn.checking.report import Finding
+from mplearn.checking.running.trial import Observation
+from mplearn.errors import UsageError
+from mplearn.tracing import Event, Trace
+from mplearn.wording import count, format_bytes
+
+MEMORY = "parameter memory"
+PEAK = "peak memory"
+_PHASES = ("forward", "backward")
+PHASES_WITH_STEP = (*_PHASES, "step")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """Limits for each rank. None is no limit. Bytes sent are counted as `Event.sent_bytes`."""
+
+    forward_bytes: float | None = None
+    backward_bytes: float | None = None
+    forward_calls: int | None = None
+    backward_calls: int | None = None
+    step_bytes: float | None = None  # in `before_step` and the optimizer's step
+    step_calls: int | None = None
+    parameter_bytes: float | None = None  # every tensor that the rank's module keeps alive
+    # The most at once during forward and backward, in float64: what the module holds, activations,
+    # gradients and buffers. The input and the output's gradient are given, and do not count.
+    peak_bytes: float | None = None
+    kinds: Collection[str] | None = None  # the kinds of call allowed
+
+
+def costs(trace: Trace, budget: Budget, phases: Sequence[str] = _PHASES) -> list[tuple[str, str]]:
+    rows = []
+    for phase in phases:
+        events = max(trace.select(phase=phase), key=lambda events: (_sent(events), len(events)))
+        spent = f"{format_bytes(_sent(events))} in {_list_calls(events)}" if events else "nothing"
+        rows.append((f"sent {phase}", spent + _limit(getattr(budget, f"{phase}_bytes"))))
+    return rows
+
+
+def memory_cost(seen: Sequence[Observation], budget: Budget) -> tuple[str, str]:
+    most = max(observation.held_bytes for observation in seen)
+    return MEMORY, format_bytes(most) + _limit(budget.parameter_bytes)
+
+
+def peak_costs(seen: Sequence[Observation], budget: Budget) -> list[tuple[str, str]]:
+    peaks = [observation.peak.bytes for observation in seen if observation.peak]
+    return [(PEAK, format_bytes(max(peaks)) + _limit(budget.peak_bytes))] if peaks else []
+
+
+def overspending(trace: Trace, seen: Sequence[Observation], budget: Budget) -> Iterator[Finding]:
+    for observation in seen:
+        if observation.borrowed:
+            yield Finding(
+                "off_limits",
+                "method",
+                (observation.rank,),
+                f"calls {observation.borrowed[0]}.",
+                "That does the very job that this exercise asks of you. Write it yourself.",
+            )
+            break
+    if budget.kinds is not None:
+        yield from _wrong_kinds(trace, budget.kinds)
+    if budget.parameter_bytes is not None:
+        yield from _too_much_memory(seen, budget.parameter_bytes)
+    if budget.peak_bytes is not None:
+        yield from _too_high_a_peak(seen, budget.peak_bytes)
+    for phase in PHASES_WITH_STEP:
+        limits = getattr(budget, f"{phase}_bytes"), getattr(budget, f"{phase}_calls")
+        yield from _too_much_traffic(trace.select(phase=phase), phase, *limits)
+
+
+def _wrong_kinds(trace: Trace, kinds: Collection[str]) -> Iterator[Finding]:
+    if used := [event for events in trace for event in events if event.kind not in kinds]:
+        yield Finding(
+            "off_limits",
+            "method",
+            tuple(sorted({event.rank for event in used})),
+            f"calls {used[0].call} at {used[0].location}.",
+            f"Here you may communicate only by {', '.join(kinds)}.",
+        )
+
+
+def _too_much_memory(seen: Sequence[Observation], limit: float) -> Iterator[Finding]:
+    if over := [observation for observation in seen if observation.held_bytes > limit]:
+        worst = max(over, key=lambda observation: observation.held_bytes)
+        advice = "Each rank should keep only its share, and no reference to the full layer."
+        if worst.view_of_more:
+            advice = (
+                f"`{worst.view_of_more}` is a view of a larger tensor, and a view keeps all of that "
+                "in memory. `.clone()` the slice."
+            )
+        evidence = f"rank {worst.rank} holds {format_bytes(worst.held_bytes)}{_limit(limit)}."
+        yield Finding("too_much_memory", MEMORY, tuple(o.rank for o in over), evidence, advice)
+
+
+def _too_high_a_peak(seen: Sequence[Observation], limit: float) -> Iterator[Finding]:
+    peaks = {observation.rank: observation.peak for observation in seen if observation.peak}
+    if len(peaks) < len(seen):
+        raise UsageError("This check has a budget for peak_bytes, but its run was not measured.")
+    if not (over := tuple(rank for rank, peak in peaks.items() if peak.bytes > limit)):
+        return
+    rank = max(over, key=lambda rank: peaks[rank].bytes)
+    peak = peaks[rank]
+    evidence = f"rank {rank} reaches {peak.bytes:,} B in {peak.phase} (budget {limit:,.0f} B)."
+    advice = (
+        f"At that moment {peak.held_bytes:,} B is what the module holds, {peak.saved_bytes:,} B is "
+        f"activations saved for backward, and {peak.bytes - peak.held_bytes - peak.saved_bytes:,} B "
+        "is gradients, buffers and other tensors in use. "
+    )
+    if peak.saved_bytes >= peak.bytes - limit:
+        advice += (
+            "Saving less would be enough: keep only this rank's share, or recompute in backward."
+        )
+    else:
+        advice += "Look for a whole tensor where a piece would do, or one kept after its last use."
+    yield Finding("too_much_memory", PEAK, over, evidence, advice)
+
+
+def _too_much_traffic(
+    trace: Trace, phase: str, most_bytes: float | None, most_calls: int | None
+) -> Iterator[Finding]:
+    def over_bytes(events: Sequence[Event]) -> bool:
+        return most_bytes is not None and _sent(events) > most_bytes * (1 + 1e-9)
+
+    over = [e for e in trace if over_bytes(e) or (most_calls is not None and len(e) > most_calls)]
+    if not over:
+        return
+    worst = max(over, key=_sent)
+    limit = f"{most_bytes:,.0f} B" if over_bytes(worst) else count(most_calls or 0, "call")
+    # To the byte: rounded, a small excess would look like none.
+    spent = f"{_sent(worst):,.0f} B in {_list_calls(worst)}"
+    evidence = f"rank {worst[0].rank} sends {spent} (budget {limit})."
+    lines = dict.fromkeys(f"  {event.call} at {event.location.with_source()}" for event in worst)
+    advice = "\n".join([f"It can be done with less communication. In {phase} you call:", *lines])
+    ranks = tuple(events[0].rank for events in over)
+    yield Finding("too_much_communication", f"sent {phase}", ranks, evidence, advice)
+
+
+def _sent(events: Sequence[Event]) -> float:
+    return sum(event.sent_bytes for event in events)
+
+
+def _list_calls(events: Sequence[Event]) -> str:
+    return ", ".join(f"{n} {kind}" for kind, n in Counter(event.kind for event in events).items())
+
+
+def _limit(limit: float | None) -> str:
+    return "" if limit is None else f" (budget {format_bytes(limit)})"

@@ -1,0 +1,98 @@
+"""All that is known about one run, for those who look for the cause of a failure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from mplearn.checking.judging.ownership import Ownership
+from mplearn.checking.judging.tensor_diff import Comparison
+from mplearn.checking.layouts import Layout
+from mplearn.checking.running.probes import Recording
+from mplearn.checking.running.reference import Reference, differ
+from mplearn.checking.running.trial import Observation
+from mplearn.tracing import Trace
+
+
+@dataclass(frozen=True)
+class Split:
+    """A parameter that the ranks share out along one dimension."""
+
+    dim: int
+    pieces: list[Tensor]  # each member's indices along `dim`, in the order in which it keeps them
+
+
+@dataclass
+class Evidence:
+    reference: Reference
+    seen: Sequence[Observation]
+    ownership: Ownership
+    input_layouts: Sequence[Layout]
+    output_layout: Layout
+    trace: Trace
+    has_step: bool  # whether the user's own function runs forward and backward
+    comparisons: dict[str, Comparison] = field(default_factory=dict)  # by the findings' `tensor`
+    probe: Callable[[], Sequence[Observation]] = tuple  # runs the ranks again, with probes
+
+    @cached_property
+    def recordings(self) -> list[Recording]:
+        """Each member's values between its submodules. Empty if the probes disturb the run."""
+        again = self.probe()
+        for first, second in zip(self.seen, again):
+            a, b = first.output, second.output
+            if a is not None and (b is None or differ([a], [b])):
+                return []
+        return [seen.recording for seen in again if seen.recording]
+
+    def input_name(self, index: int) -> str:
+        return "input gradient" if len(self.input_layouts) == 1 else f"input {index} gradient"
+
+    def reproduces(self, output: Tensor | None) -> bool:
+        """Whether this is the output that the ranks gave."""
+        comparison = self.comparisons["output"]
+        fits = output is not None and output.shape == comparison.expected.shape
+        return fits and output is not None and comparison.matches(output.detach())
+
+    @cached_property
+    def splits(self) -> dict[str, Split]:
+        """The parameters of which every rank has a part, and not all."""
+        found = {name: self._split(name) for name in self.reference.parameters}
+        return {name: split for name, split in found.items() if split}
+
+    def _split(self, name: str) -> Split | None:
+        shape, claims = self.reference.parameters[name].shape, self.ownership.claims[name]
+        held = [[c.where for c in claims if c.rank == seen.rank] for seen in self.seen]
+        if not all(held) or any(sum(map(len, mine)) >= shape.numel() for mine in held):
+            return None
+        for dim, size in enumerate(shape):
+            stride = shape[dim + 1 :].numel()
+            pieces = [_in_order(torch.cat(mine) // stride % size) for mine in held]
+            counts = [sum(map(len, mine)) for mine in held]
+            if all(len(p) * shape.numel() == count * size for p, count in zip(pieces, counts)):
+                return Split(dim, pieces)
+        return None
+
+
+def _in_order(indices: Tensor) -> Tensor:
+    """Each index once, in the order of first appearance."""
+    distinct, which = indices.unique(return_inverse=True)
+    first = torch.zeros_like(distinct).scatter_reduce(
+        0, which, torch.arange(len(indices)), "amin", include_self=False
+    )
+    return distinct[first.argsort()]
+
+
+def graph_nodes(start: Node | None, depth: int = -1) -> Iterator[Node]:
+    """The nodes that backward reaches from `start`, within `depth` hops if that is given."""
+    layer, visited = [start] if start else [], {start}
+    while layer and depth:
+        yield from layer
+        following = (after for node in layer for after, _ in node.next_functions if after)
+        layer = [node for node in dict.fromkeys(following) if node not in visited]
+        visited.update(layer)
+        depth -= 1

@@ -1,0 +1,197 @@
+"""Work out which elements of the reference each rank's numbers stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import Partial, Shard
+
+from mplearn.checking.layouts import Layout, piece
+from mplearn.checking.report import Finding
+from mplearn.checking.running.reference import Reference
+from mplearn.checking.running.tagged_init import read_places
+from mplearn.checking.running.trial import Observation, Parameter
+from mplearn.wording import format_list, format_ranks
+
+FRESH = (
+    "It looks newly initialised, or computed from the reference's values. Copy the shard's values, "
+    "unchanged, from the full layer that you are given."
+)
+_SHOWN_NAMES = 3
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A rank's values for some elements of one of the reference's tensors."""
+
+    rank: int
+    where: Tensor  # positions in the flattened tensor
+    values: Tensor  # as many; zeros where the rank has no gradient at all
+
+
+class WrongShape(Exception):
+    def __init__(self, ranks: Sequence[int], evidence: str) -> None:
+        super().__init__(evidence)
+        self.ranks = tuple(ranks)
+
+
+def positions(tensor: Tensor) -> Tensor:
+    return torch.arange(tensor.numel()).view(tensor.shape)
+
+
+def output_claims(whole: Tensor, layout: Layout, seen: Sequence[Observation]) -> list[Claim]:
+    wheres = [piece(positions(whole), layout, rank, len(seen)) for rank in range(len(seen))]
+    if absent := [s.rank for s, w in zip(seen, wheres) if w is not None and s.output is None]:
+        raise WrongShape(absent, f"None on {format_ranks(absent)}.")
+    outputs = [(s.rank, s.output, w) for s, w in zip(seen, wheres) if w is not None]
+    shapes = [list(output.shape) for _, output, _ in outputs if output is not None]
+    if isinstance(layout, Shard) and all(len(shape) == whole.dim() for shape in shapes):
+        sizes = [shape[layout.dim] for shape in shapes]  # any sizes will do, if they add up
+        if sum(sizes) != whole.size(layout.dim):
+            raise WrongShape(
+                [s.rank for s in seen],
+                f"the pieces have sizes {sizes} along dimension {layout.dim}: "
+                f"{sum(sizes)} in all, not {whole.size(layout.dim)}.",
+            )
+        pieces = positions(whole).split(sizes, layout.dim)
+        outputs = [(rank, output, where) for (rank, output, _), where in zip(outputs, pieces)]
+    claims = []
+    for rank, output, where in outputs:
+        assert output is not None
+        if output.shape != where.shape:
+            raise WrongShape(
+                [rank], f"rank {rank}'s is {list(output.shape)}, not {list(where.shape)}."
+            )
+        claims.append(Claim(rank, where.flatten(), output.double().flatten()))
+    if isinstance(layout, Partial):
+        total = torch.stack([claim.values for claim in claims]).sum(0)
+        total = total / len(claims) if layout.reduce_op == "avg" else total
+        return [Claim(claim.rank, claim.where, total) for claim in claims]
+    return claims
+
+
+def input_claims(
+    whole: Tensor, layout: Layout, index: int, seen: Sequence[Observation]
+) -> list[Claim]:
+    claims = []
+    for member, observation in enumerate(seen):
+        where = piece(positions(whole), layout, member, len(seen))
+        if where is not None:
+            values = _flat(observation.input_gradients[index], where.numel())
+            claims.append(Claim(observation.rank, where.flatten(), values))
+    return claims
+
+
+def _flat(gradient: Tensor | None, size: int) -> Tensor:
+    return (
+        torch.zeros(size, dtype=torch.float64) if gradient is None else gradient.double().flatten()
+    )
+
+
+class Ownership:
+    """Finds each element of the ranks' parameters in the reference, by its unique value.
+
+    So a shard may be renamed, transposed, fused with others, uneven or flattened.
+    """
+
+    def __init__(self, reference: Reference, seen: Sequence[Observation]) -> None:
+        self._names = list(reference.parameters)
+        flat = [tensor.flatten() for tensor in reference.parameters.values()]
+        self._starts = torch.tensor([0, *(tensor.numel() for tensor in flat)]).cumsum(0)
+        self._originals = reference.all_elements
+        self._ranks = len(seen)
+        self.claims: dict[str, list[Claim]] = {name: [] for name in self._names}  # on gradients
+        # By member and its own names: each element's place among all the reference's, or -1.
+        self.places: list[dict[str, Tensor]] = []
+        self.findings: list[Finding] = []
+
+        untraced: dict[str, tuple[list[int], str]] = {}
+        for observation in seen:
+            self.places.append({})
+            for parameter in observation.parameters:
+                if not self._trace(observation.rank, parameter):
+                    ranks, _ = untraced.setdefault(parameter.name, ([], self._explain(parameter)))
+                    ranks.append(observation.rank)
+        for name, (ranks, advice) in untraced.items():
+            evidence = f"on {format_ranks(ranks)} it holds values that are not the reference's."
+            self.findings.append(
+                Finding("untraced_parameter", name, tuple(ranks), evidence, advice)
+            )
+        self.findings += self._unowned(reference, tuple(s.rank for s in seen))
+
+    def replicated(self, name: str, size: int) -> bool:
+        claims = self.claims[name]
+        return len(claims) >= self._ranks and all(claim.where.numel() == size for claim in claims)
+
+    def owners_of(self, places: Tensor) -> list[str]:
+        """The reference's parameters that these places lie in."""
+        owners = (torch.bucketize(places, self._starts, right=True) - 1).unique().tolist()
+        return [self._names[owner] for owner in owners]
+
+    def names_at(self, places: Tensor) -> str:
+        """Those owners, for a sentence."""
+        names = self.owners_of(places)
+        if len(names) > _SHOWN_NAMES:
+            names[_SHOWN_NAMES - 1 :] = [f"{len(names) - _SHOWN_NAMES + 1} more"]
+        return format_list(names)
+
+    def _is_divided(self, values: Tensor) -> bool:
+        """Whether these are the reference's values over the number of ranks, but for rounding."""
+        bits = (values * self._ranks).view(torch.int64)
+        tries = [
+            read_places((bits + step).view(torch.float64), self._originals) for step in range(-2, 3)
+        ]
+        return self._ranks > 1 and bool((torch.stack(tries) >= 0).any(0).all())
+
+    def _trace(self, rank: int, parameter: Parameter) -> bool:
+        values = parameter.values.double().flatten()
+        gradient = _flat(parameter.gradient, values.numel())
+        found = read_places(values.contiguous(), self._originals)
+        self.places[-1][parameter.name] = found
+        owners = torch.bucketize(found, self._starts, right=True) - 1
+        for owner in owners[found >= 0].bincount().nonzero().flatten().tolist():
+            mine = owners == owner
+            claim = Claim(rank, found[mine] - self._starts[owner], gradient[mine])
+            self.claims[self._names[owner]].append(claim)
+        # Padding never learns, and is either zero or part of a parameter that was found.
+        lost = found < 0
+        return not gradient[lost].any() and (not lost.all() or not values.any())
+
+    def _explain(self, parameter: Parameter) -> str:
+        values = parameter.values.double().flatten()
+        if parameter.values.dtype != torch.float64:
+            return (
+                f"It is {parameter.values.dtype}, and the reference is float64 here. Take a shard's "
+                "dtype from the layer that it is cut from."
+            )
+        if not values.any():
+            return (
+                "It is all zeros, yet it gets a gradient, so it would train. Leave it out (None)."
+            )
+        if self._is_divided(values):
+            return (
+                f"It holds the reference's values divided by {self._ranks}. The first output may be "
+                "right, but every copy then takes a full optimizer step, so training is not. Store "
+                "the values as they are, and count them once."
+            )
+        return FRESH
+
+    def _unowned(self, reference: Reference, ranks: tuple[int, ...]) -> Iterator[Finding]:
+        for name, gradient in reference.gradients.items():
+            owned = torch.zeros(gradient.numel(), dtype=torch.bool)
+            for claim in self.claims[name]:
+                owned[claim.where] = True
+            if missing := int((~owned).sum()):
+                advice = (
+                    "Slices of `size // ranks` drop the remainder; `tensor_split` drops nothing."
+                    if owned.any()
+                    else "Either it is left out, or it is not registered with the module, where an "
+                    "optimizer would find it. That takes an `nn.Parameter` (for several, an "
+                    "`nn.ParameterList` and not a plain list)."
+                )
+                lost = missing if owned.any() else "any"
+                evidence = f"no rank holds {lost} of its {owned.numel()} elements."
+                yield Finding("unowned_parameter", name, ranks, evidence, advice)

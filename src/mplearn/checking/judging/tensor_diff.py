@@ -1,0 +1,99 @@
+"""One tensor of the reference beside what the ranks have of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from mplearn.checking.judging.ownership import Claim
+from mplearn.checking.report import Finding
+from mplearn.wording import format_list, format_ranks
+
+TOLERANCE = 1e-6  # of the tensor's largest value; loose enough for a model that upcasts to float32
+
+Explanation = tuple[str, str, str]  # kind, evidence, advice
+
+
+@dataclass
+class Comparison:
+    """One of the reference's tensors beside what the ranks have of it."""
+
+    name: str
+    expected: Tensor
+    claims: Sequence[Claim]
+    ranks: int
+    loss_is_averaged: bool = False  # whether the true loss is the mean of the ranks' own
+    loss_is_summed: bool = False  # whether it is a sum over a batch that the ranks share out
+    nearby_scale: float = 0.0  # the size of the values that this tensor was computed among
+    tolerance: float = TOLERANCE
+
+    @cached_property
+    def flat(self) -> Tensor:
+        return self.expected.double().flatten()
+
+    @cached_property
+    def scale(self) -> float:
+        """A gradient that is truly zero, such as a key bias's, is all rounding, and has no scale."""
+        own = largest(self.flat)
+        return own if own > TOLERANCE * self.nearby_scale else self.nearby_scale
+
+    @cached_property
+    def wrong(self) -> list[Claim]:
+        return [
+            claim for claim in self.claims if not self.close(claim.values, self.flat[claim.where])
+        ]
+
+    @cached_property
+    def total(self) -> Tensor:
+        """Each element summed over the ranks that hold it."""
+        total = torch.zeros_like(self.flat)
+        for claim in self.claims:
+            total.index_add_(0, claim.where, claim.values)
+        return total
+
+    @cached_property
+    def disagree(self) -> bool:
+        """Whether some element has different values on the ranks that hold it."""
+        last = torch.zeros_like(self.flat)
+        for claim in self.claims:
+            last[claim.where] = claim.values
+        gaps = ((claim.values - last[claim.where]).abs() for claim in self.claims)
+        return any((gap > 2 * self.tolerance * self.scale).any() for gap in gaps)
+
+    @cached_property
+    def who(self) -> str:
+        return format_ranks(claim.rank for claim in self.wrong)
+
+    def errors(self, values: Tensor, expected: Tensor) -> Tensor:
+        return ~((values - expected).abs() <= self.tolerance * self.scale)  # NaN is an error
+
+    def close(self, values: Tensor, expected: Tensor) -> bool:
+        return not self.errors(values, expected).any()
+
+    def matches(self, other: Tensor) -> bool:
+        """Whether every rank's values are those of `other`."""
+        flat = other.double().flatten()
+        return all(self.close(claim.values, flat[claim.where]) for claim in self.claims)
+
+    def finding(self, explanation: Explanation) -> Finding:
+        kind, evidence, advice = explanation
+        return Finding(
+            kind, self.name, tuple(sorted({c.rank for c in self.wrong})), evidence, advice
+        )
+
+
+def largest(tensor: Tensor) -> float:
+    return float(tensor.abs().max()) if tensor.numel() else 0.0
+
+
+def format_by_rank(ranks: Sequence[int], values: Sequence[float]) -> str:
+    """ "0.5 on every rank", or "0.5 on rank 0 and 0.7 on rank 1"."""
+    if len({f"{value:.6g}" for value in values}) == 1:
+        return f"{values[0]:.4g} on every rank"
+    digits = 4 if len({f"{value:.4g}" for value in values}) > 1 else 7
+    shown = [f"{value:.{digits}g} on rank {rank}" for rank, value in zip(ranks, values)]
+    return format_list(shown if len(shown) <= 4 else [*shown[:3], "so on"])

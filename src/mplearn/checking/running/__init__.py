@@ -1,0 +1,1 @@
+"""Run the reference and the ranks, and record what each computed."""

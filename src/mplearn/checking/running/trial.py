@@ -1,0 +1,207 @@
+"""The ranks' side of a comparison: build the shard, run it, and report what was seen."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from mplearn.checking.report import InterfaceError
+from mplearn.checking.running.holdings import held_bytes, local, local_gradient, view_of_more
+from mplearn.checking.running.masks import Mask, MaskWatcher
+from mplearn.checking.running.peaks import Peak, peak_since_restart
+from mplearn.checking.running.probes import Recording, probing
+from mplearn.checking.running.reference import as_leaves, copies, differ, upstream_gradient
+from mplearn.checking.running.steps import Recipe, Step
+from mplearn.launch import device
+from mplearn.performance import restart_measuring
+from mplearn.performance.meter import uncounted
+from mplearn.tracing import Event
+from mplearn.tracing.recorder import calls_so_far
+
+
+@dataclass
+class Parameter:
+    name: str
+    values: Tensor
+    gradient: Tensor | None
+
+
+@dataclass
+class Observation:
+    """What one rank saw."""
+
+    rank: int
+    output: Tensor | None = None
+    input_gradients: list[Tensor | None] = field(default_factory=list)
+    parameters: list[Parameter] = field(default_factory=list)
+    held_bytes: int = 0
+    peak: Peak | None = None  # only in a measured run
+    view_of_more: str | None = None  # a parameter that keeps a larger tensor alive
+    first_call: int = 0  # calls before this one belong to building the module
+    first_late_call: int | None = None  # calls from this one on come after backward
+    step_calls: slice | None = None  # those of the first optimizer step
+    steps: list[Step] = field(default_factory=list)
+    masks: list[Mask] = field(default_factory=list)  # only in a run with dropout on
+    forward_calls: int = 0  # how often a custom step called the module
+    has_submodules: bool = False
+    recording: Recording | None = None  # only in a probed run
+    changed_input: bool = False
+    borrowed: list[str] = field(default_factory=list)  # functions that were not to be called
+
+    def own_calls(self, events: Sequence[Event]) -> list[Event]:
+        """The first step's calls. Synchronising the gradients counts as part of backward."""
+        step = self.step_calls or slice(len(events), len(events))
+        end = step.start if self.first_late_call is None else self.first_late_call
+        late = [replace(event, phase="backward") for event in events[end : step.start]]
+        stepping = [replace(event, phase="step") for event in events[step]]
+        return [*events[self.first_call : end], *late, *stepping]
+
+
+def join(members: tuple[int, ...]) -> dist.ProcessGroup | None:
+    """The group of `members`, or None on a rank outside it."""
+    if len(members) == dist.get_world_size():
+        return dist.group.WORLD
+    group = dist.new_group(list(members))
+    return group if dist.get_rank() in members else None
+
+
+@dataclass
+class Trial:
+    module: nn.Module
+    shard: Callable[[nn.Module, dist.ProcessGroup], nn.Module]
+    members: tuple[int, ...]
+    inputs: list[list[Any]]  # by member
+    # The output's gradient in each step, where no rank can work it out from its own output.
+    upstream: Sequence[Tensor]
+    step: Callable[..., Tensor | None] | None
+    after_backward: Callable[[nn.Module], object] | None
+    off_limits: Collection[str]
+    set_mode: Callable[[nn.Module], nn.Module]  # training or eval, as on the reference
+    recipe: Recipe | None = None
+    watch_masks: bool = False
+    common_seed: int | None = None  # in place of a seed for each rank
+    probe: bool = False
+
+    def __call__(self) -> Observation | None:
+        group = join(self.members)
+        if group is None:
+            return None
+        torch.set_default_dtype(torch.float64)
+        if self.common_seed is not None:
+            torch.manual_seed(self.common_seed)
+        seen, inputs = Observation(dist.get_rank()), self.inputs[dist.get_rank(group)]
+        with watching(self.off_limits, seen.borrowed):
+            module = self.shard(self.module.to(device()), group)
+            if not isinstance(module, nn.Module):
+                raise InterfaceError(f"Expected this rank's nn.Module, but got {module!r:.60}.")
+            values = {name: local(p).clone() for name, p in module.named_parameters()}
+            seen.held_bytes, seen.view_of_more = held_bytes(module), view_of_more(module)
+            optimizer = self.recipe.optimizer(module) if self.recipe else None
+            seen.first_call = calls_so_far()
+            seen.has_submodules = any(True for _ in module.children())
+            with probing(module) if self.probe else contextlib.nullcontext() as seen.recording:
+                self._pass(self.set_mode(module), inputs, seen, 0)
+        for name, parameter in module.named_parameters():
+            before = values.get(name, local(parameter))
+            seen.parameters.append(Parameter(name, before, local_gradient(parameter)))
+        if self.recipe:
+            with watching(self.off_limits, seen.borrowed):
+                self._train(self.recipe, module, optimizer, inputs, seen)
+        return seen
+
+    def _train(
+        self,
+        recipe: Recipe,
+        module: nn.Module,
+        optimizer: Any,
+        inputs: list[Any],
+        seen: Observation,
+    ) -> None:
+        if not all(hasattr(optimizer, method) for method in ("step", "zero_grad")):
+            raise InterfaceError(
+                f"An optimizer needs step() and zero_grad(), unlike {optimizer!r:.60}."
+            )
+        start = calls_so_far()
+        seen.steps.append(recipe.take_step(module, optimizer, seen.output))
+        seen.step_calls = slice(start, calls_so_far())
+        for number in range(1, recipe.steps):
+            later = Observation(seen.rank)
+            self._pass(module, inputs, later, number)
+            seen.steps.append(recipe.take_step(module, optimizer, later.output))
+        shapes = {p.name: p.values.shape for p in seen.parameters}
+        if any({name: w.shape for name, w in s.weights.items()} != shapes for s in seen.steps):
+            raise InterfaceError("The parameters must keep their names and shapes between steps.")
+
+    def _pass(self, module: nn.Module, inputs: list[Any], seen: Observation, number: int) -> None:
+        """Forward and backward, for the step of this number."""
+        with uncounted():
+            leaves = as_leaves(inputs, device())
+            given = copies(leaves)
+        restart_measuring()
+        with MaskWatcher() if self.watch_masks else contextlib.nullcontext() as watcher:
+            output = _run_step(self.step, module, given, seen) if self.step else module(*given)
+        seen.masks = watcher.masks if watcher else []
+        if output is not None and not isinstance(output, Tensor):
+            raise InterfaceError(f"Expected one tensor as the output, but got {output!r:.60}.")
+        with uncounted():
+            seen.changed_input = differ(given, leaves)
+            if output is not None:
+                output = output.to_local() if isinstance(output, DTensor) else output
+                seen.output = _plain(output)
+        if output is not None and output.requires_grad and not self.step:
+            output.backward(self._upstream_for(output, number))
+        seen.first_late_call = calls_so_far()
+        if self.after_backward:
+            self.after_backward(module)
+        seen.peak = peak_since_restart(seen.held_bytes)
+        seen.input_gradients = [
+            local_gradient(x) if isinstance(x, Tensor) else None for x in leaves
+        ]
+
+    def _upstream_for(self, output: Tensor, number: int) -> Tensor:
+        with uncounted():
+            if self.upstream and self.upstream[number].shape == output.shape:
+                return self.upstream[number].to(output.device, copy=True)
+            return upstream_gradient(_plain(output))
+
+
+def _run_step(
+    step: Callable[..., Tensor | None], module: nn.Module, given: list[Any], seen: Observation
+) -> Tensor | None:
+    def count(*_: object) -> None:
+        seen.forward_calls += 1
+
+    with module.register_forward_pre_hook(count):
+        return step(module, *given)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()  # which also waits, if it is a functional collective's result
+
+
+@contextlib.contextmanager
+def watching(modules: Collection[str], calls: list[str]) -> Iterator[None]:
+    """Note in `calls` each function of these modules or packages that this thread calls."""
+    prefixes = tuple(f"{module}." for module in modules)
+
+    def on_event(frame: FrameType, event: str, _argument: object) -> None:
+        if event == "call" and f"{frame.f_globals.get('__name__')}.".startswith(prefixes):
+            if getattr(frame.f_globals.get("__spec__"), "_initializing", False):
+                return  # it is only being imported
+            calls.append(f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}")
+
+    previous = sys.getprofile()
+    sys.setprofile(on_event if modules else previous)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous)

@@ -1,0 +1,2 @@
+from .checks import check as check
+from .checks import hint as hint

@@ -1,0 +1,246 @@
+"""Lesson 06's exercises."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mplearn.checking import Budget, Case, Finding, Indexed
+from mplearn.checking.comparing import Experiment, Setting
+from mplearn.course.advice import used_a_calls_result, with_fix
+from mplearn.course.exercise import (
+    ELEMENT,
+    GROUPS,
+    PARALLEL_LAYERS,
+    Exercise,
+    largest_share,
+    random_tensor,
+    ring_all_reduce_bytes,
+)
+from mplearn.course.exercises.parallel_vocabulary.models import (
+    IGNORED,
+    Bigram,
+    Classifier,
+    ShardedBlock,
+    ShardedClassifier,
+    block,
+)
+
+_LESSON = "06_parallel_vocabulary"
+_OFF_LIMITS = (*PARALLEL_LAYERS, "torch.distributed.tensor.parallel.loss")
+_VOCAB, _WIDTH, _BATCH, _SEQUENCE = 37, 7, 5, 13  # 37 leaves one over on 2, 3 and 4 ranks
+_TOKENS = _BATCH * _SEQUENCE
+_NUMBERS_A_TOKEN = 5  # four are needed, which leaves room for gathering one of them
+_TIGHT, _LOOSE = 0.5, 1e4  # limits on the norm that it does and does not exceed
+_NOTHING_TO_CLIP = "under the limit"
+
+
+def _tokens(setting: Setting, ignored: int = 0) -> Tensor:
+    """Every token is there, so no seam goes untested, and some are there twice."""
+    values = torch.arange(_TOKENS) % _VOCAB
+    values[_TOKENS - ignored :] = IGNORED
+    order = torch.randperm(_TOKENS, generator=torch.Generator().manual_seed(setting.seed))
+    return values[order].view(_BATCH, _SEQUENCE)
+
+
+def _dealt(size: int, rank: int, ranks: int) -> Tensor:
+    return torch.arange(rank, size, ranks)
+
+
+def _odd_vocabulary(answer: Any, setting: Setting) -> Iterator[Case]:
+    experiment = Experiment(
+        Bigram(_VOCAB, _WIDTH),
+        answer,
+        _tokens(setting),
+        output=Indexed(-1, _dealt),
+        off_limits=_OFF_LIMITS,
+    )
+    for members in GROUPS:
+        n = len(members)
+        all_reduce = ring_all_reduce_bytes(_TOKENS * _WIDTH, n)
+        budget = Budget(
+            forward_bytes=all_reduce,
+            backward_bytes=all_reduce,
+            parameter_bytes=(largest_share(_VOCAB, n) * _WIDTH + _VOCAB) * ELEMENT,  # and an index
+        )
+        yield experiment.run(members, setting, budget)
+
+
+def _sharded_cross_entropy(answer: Any, setting: Setting) -> Iterator[Case]:
+    x = random_tensor(_BATCH, _SEQUENCE, _WIDTH, setting=setting)
+    for members, smoothing in zip((GROUPS[0], *GROUPS), (0.0, 0.1, 0.3, 0.2, 0.1)):
+        experiment = Experiment(
+            Classifier(x, _VOCAB, smoothing),
+            functools.partial(ShardedClassifier, loss=answer),
+            _tokens(setting, ignored=9),
+            off_limits=_OFF_LIMITS,
+        )
+        sent = ring_all_reduce_bytes(_NUMBERS_A_TOKEN * _TOKENS, len(members))
+        case = experiment.run(members, setting, Budget(forward_bytes=sent, backward_bytes=0))
+        yield replace(case, label=f"{case.label} with smoothing {smoothing:g}")
+
+
+def _global_norm_clip(answer: Any, setting: Setting) -> Iterator[Case]:
+    x = random_tensor(_BATCH, _SEQUENCE, _WIDTH, setting=setting)
+    for members, limit in (*((members, _TIGHT) for members in GROUPS), (GROUPS[0], _LOOSE)):
+        experiment = Experiment(
+            block(_WIDTH, 11),
+            ShardedBlock,
+            x,
+            off_limits=_OFF_LIMITS,
+            optimizer=lambda module: torch.optim.SGD(module.parameters(), lr=1e-3),
+            before_step=functools.partial(_clip_with, answer, limit),
+            reference_before_step=functools.partial(_clip_on_one_device, limit),
+        )
+        two_numbers_gathered = 2 * (len(members) - 1) * ELEMENT
+        case = experiment.run(
+            members, setting, Budget(step_calls=1, step_bytes=two_numbers_gathered)
+        )
+        if limit == _LOOSE:  # that it never bites is the point here, and needs no note
+            case = replace(case, label=f"{case.label} {_NOTHING_TO_CLIP}", notes=[])
+        yield case
+
+
+def _clip_with(answer: Any, limit: float, module: Any) -> None:
+    group: dist.ProcessGroup = module.group
+    answer(list(module.sharded), list(module.replicated), limit, group)
+
+
+def _clip_on_one_device(limit: float, module: Any) -> None:
+    torch.nn.utils.clip_grad_norm_(module.parameters(), limit)
+
+
+def _out_of_range(lead: Finding) -> bool:
+    return lead.kind == "exception" and any(
+        words in lead.advice for words in ("out of range", "out of bounds")
+    )
+
+
+def _embedding_mistake(case: Case, lead: Finding) -> str | None:
+    if _out_of_range(lead):
+        return with_fix(
+            lead,
+            "A rank has fewer rows than there are tokens, and not every rank has as many. Turn each "
+            "token into its row, and give the other ranks' tokens a row that exists.",
+        )
+    if lead.tensor == "output" and "wrong shape" not in lead.evidence:
+        if not any(case.trace.select(phase="forward")):
+            return "Forward sends nothing, so a rank sees only its own tokens' vectors. Sum them."
+        return (
+            "Check three things: that rank r keeps rows r, r + n, r + 2n and so on; that the other "
+            "ranks' tokens get zeros, and not some row's vector; and that the sum comes before tanh."
+        )
+    if lead.tensor.endswith(".grad") and not any(case.trace.select(phase="backward")):
+        return (
+            "Forward is right, but backward sends nothing. The head is a column layer, so each rank "
+            "finds only one term of its input's gradient. The lookup needs their sum."
+        )
+    if lead.kind == "unowned_parameter":
+        return f"{_VOCAB} tokens do not divide among the ranks. Some ranks need one more row."
+    return None
+
+
+def _loss_mistake(case: Case, lead: Finding) -> str | None:
+    if _out_of_range(lead):
+        return with_fix(
+            lead,
+            "A target may be another rank's, or -100. Subtract this rank's first token, and give "
+            "those that then fall outside its columns a column that exists.",
+        )
+    if lead.kind == "too_much_communication" and lead.tensor == "sent forward":
+        return f"{lead.advice}\nSum over this rank's tokens first, and send only those sums."
+    if lead.tensor == "output" and "local vocabulary" not in lead.evidence:
+        if any(word in lead.evidence.lower() for word in ("nan", "inf", "finite")):
+            return (
+                "Some logits are near 1,000 and some near -1,000, where exp gives inf and 0. "
+                "Subtract each position's largest logit, over all the ranks, before you take it."
+            )
+        if case.label.endswith("smoothing 0"):
+            return (
+                "This case has no smoothing. Check that ignored targets add nothing, and are not "
+                "counted in the mean; and that this rank's first token comes from `shard_sizes`."
+            )
+        return (
+            "It is right without smoothing. The mean logit is a sum over all the ranks, divided by "
+            "`vocab`: the shards differ in size, so the mean of their means is not it."
+        )
+    if lead.tensor != "output" and lead.kind in ("wrong_gradient", "missing_gradient"):
+        return (
+            "The loss is right, and its gradient is not. It should be the softmax, minus the smoothed "
+            "target, over the number of targets that count, and zero for the others. If you rely on "
+            "autograd, remember that it does not see `dist.all_reduce`: detach the maximum."
+        )
+    return None
+
+
+def _clipping_mistake(case: Case, lead: Finding) -> str | None:
+    if lead.kind == "exception" and "NoneType" in lead.advice:
+        return with_fix(
+            lead,
+            "A frozen parameter's `.grad` is None: leave it out. And `dist.all_reduce` works in "
+            "place, and returns None.",
+        )
+    if case.label.endswith(_NOTHING_TO_CLIP):
+        return (
+            "Here the norm is under `max_norm`, so nothing may change. Never scale by more than 1."
+        )
+    if lead.tensor == "sent step":
+        return f"{lead.advice}\nAdd up this rank's squares first, and send their total once."
+    return None
+
+
+EXERCISES = [
+    Exercise(
+        id="odd_vocabulary",
+        lesson=_LESSON,
+        answer_name="DealtBigram",
+        cases=_odd_vocabulary,
+        advisers=[_embedding_mistake],
+        hints=(
+            "Write out who has tokens 0 to 6 on three ranks. For token t, which rank has it, and in "
+            "which of its rows?",
+            "The owner is t % n and the row is t // n, but the last row may not exist on every rank. "
+            "The head is a column layer with the same weight: what must its input go through?",
+            "Keep a copy of every nth row, from this rank's. In forward, look up a safe row for each "
+            "token, zero the vectors that are not yours, and sum over the group. Then take tanh, "
+            "copy to the group, and multiply by your rows.",
+        ),
+    ),
+    Exercise(
+        id="sharded_cross_entropy",
+        lesson=_LESSON,
+        answer_name="sharded_cross_entropy",
+        cases=_sharded_cross_entropy,
+        advisers=[used_a_calls_result, _loss_mistake],
+        hints=(
+            "Write one position's loss in terms of sums over the vocabulary. Each rank can add up its "
+            "own part of each. How many are there?",
+            "After the maximum there are three: the exponentials, the target's logit and all the "
+            "logits. A target of -100 belongs to no rank, but its other two sums are not zero.",
+            "Subtract the detached maximum over all ranks. Sum the three per-position numbers with "
+            "reduce_from_group, and combine them, dividing the last by the whole vocabulary. Zero the "
+            "ignored positions, and divide the total by the number of the others.",
+        ),
+    ),
+    Exercise(
+        id="global_norm_clip",
+        lesson=_LESSON,
+        answer_name="clip_gradients",
+        cases=_global_norm_clip,
+        advisers=[_clipping_mistake],
+        hints=(
+            "One device squares each element of each gradient once. Which elements does only this "
+            "rank have, and which does every rank have?",
+            "Squares add up across ranks, and norms do not. Only one of the two lists needs the "
+            "all-reduce, but both need scaling.",
+            "Total the shards' squares, all-reduce that number, add the replicated squares and take "
+            "the root. Multiply every gradient in place by max_norm over that, capped at 1.",
+        ),
+    ),
+]

@@ -1,0 +1,1 @@
+"""Figures that serve one lesson each."""

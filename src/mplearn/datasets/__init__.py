@@ -1,0 +1,5 @@
+"""Read what the lessons train on: users' text, tables and images."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,14 @@
+from .config import GPTConfig as GPTConfig
+from .encoder import EncoderClassifier as EncoderClassifier
+from .encoder import OnDevices as OnDevices
+from .gpt import GPT as GPT
+from .gpt import build_gpt as build_gpt
+from .layers import Conv1D as Conv1D
+from .layers import GatedMLP as GatedMLP
+from .masks import make_masks as make_masks
+from .parallelizing import parallelize as parallelize
+from .pipelining import PipelinedGPT as PipelinedGPT
+from .pretrained import PretrainedGPT2 as PretrainedGPT2
+from .transformer import SelfAttention as SelfAttention
+from .transformer import Transformer as Transformer
+from .transformer import TransformerLayer as TransformerLayer

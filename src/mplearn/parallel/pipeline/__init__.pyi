@@ -1,0 +1,9 @@
+from .balance import partition as partition
+from .builders import build_schedule as build_schedule
+from .executor import Pipeline as Pipeline
+from .problems import Problem as Problem
+from .schedule import Schedule as Schedule
+from .schedule import Step as Step
+from .timing import Timing as Timing
+from .timing import find_problems as find_problems
+from .timing import time_schedule as time_schedule

@@ -1,0 +1,60 @@
+"""A timeline in Chrome's trace format: a process for each rank, and times in microseconds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mplearn.performance.timeline import Sample, Span, Timeline
+
+Record = dict[str, Any]
+
+
+def chrome_trace(timeline: Timeline) -> Record:
+    records: list[Record] = []
+    for rank, (spans, memory) in enumerate(zip(timeline.spans, timeline.memory)):
+        name = f"rank {rank} (predicted, {timeline.hardware.name})"
+        of_rank = [
+            {"ph": "M", "name": "process_name", "args": {"name": name}},
+            {"ph": "M", "name": "process_sort_index", "args": {"sort_index": rank}},
+            *_slices(spans),
+            *_counters(memory),
+        ]
+        records += [{"pid": rank + 1, "tid": 0} | record for record in of_rank]  # 0 is reserved
+    about = {"summary": timeline.summary(), "notes": list(timeline.notes)}
+    return {"traceEvents": records, "displayTimeUnit": "ms", "otherData": about}
+
+
+def _slices(spans: Sequence[Span]) -> Iterator[Record]:
+    # Slices on one track may not overlap, so transfers that run side by side get a track each.
+    busy_until: list[float] = []
+    for span in spans:
+        track = 1
+        if span.kind == "communication":
+            free = (lane for lane, end in enumerate(busy_until) if end <= span.start)
+            lane = next(free, len(busy_until))
+            busy_until[lane : lane + 1] = [span.end]
+            track = 2 + lane
+        start, end = _microseconds(span.start), _microseconds(span.end)
+        yield {
+            "ph": "X",
+            "tid": track,
+            "name": f"wait for {span.name}" if span.kind == "waiting" else span.name,
+            "cat": span.kind,
+            "ts": start,
+            "dur": round(end - start, 3),
+            "args": {"phase": span.phase} | ({"line": span.line} if span.line else {}),
+        }
+    for track, name in enumerate(["compute", *["communication"] * len(busy_until)], start=1):
+        yield {"ph": "M", "tid": track, "name": "thread_name", "args": {"name": name}}
+
+
+def _counters(memory: Sequence[Sample]) -> Iterator[Record]:
+    for time, live, saved in memory:
+        levels = {"live": live, "saved for backward": saved}
+        yield {"ph": "C", "name": "bytes", "ts": _microseconds(time), "args": levels}
+
+
+def _microseconds(seconds: float) -> float:
+    return round(seconds * 1e6, 3)  # to whole nanoseconds, or neighbours could seem to overlap

@@ -1,0 +1,80 @@
+"""What a meter found on one rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mplearn.wording import format_bytes
+
+
+class Operation(NamedTuple):
+    """One kernel's work."""
+
+    name: str
+    phase: str  # "backward" while autograd runs, else "forward"
+    flops: int
+    moved_bytes: int  # read from memory and written to it
+
+
+class Memory(NamedTuple):
+    """The bytes in use from here on."""
+
+    live: int
+    saved: int  # the part of `live` that autograd keeps for backward, parameters aside
+
+
+class Started(NamedTuple):
+    call: int  # the event's index in the rank's trace
+
+
+class Waited(NamedTuple):
+    call: int
+
+
+Step = Operation | Memory | Started | Waited
+
+
+@dataclass(frozen=True, repr=False)
+class Usage:
+    forward_flops: int
+    backward_flops: int  # recomputation included
+    peak_bytes: int  # the most that was live at once
+    saved_bytes: int  # the most that autograd kept for backward at once, parameters aside
+    _steps: tuple[Step, ...]  # everything in order, for the clock
+
+    @classmethod
+    def _of(cls, steps: tuple[Step, ...]) -> Usage:
+        operations = [step for step in steps if isinstance(step, Operation)]
+        levels = [step for step in steps if isinstance(step, Memory)]
+        return cls(
+            sum(operation.flops for operation in operations if operation.phase == "forward"),
+            sum(operation.flops for operation in operations if operation.phase == "backward"),
+            max((level.live for level in levels), default=0),
+            max((level.saved for level in levels), default=0),
+            steps,
+        )
+
+    @property
+    def flops(self) -> int:
+        return self.forward_flops + self.backward_flops
+
+    @property
+    def live_bytes(self) -> list[int]:
+        """The bytes in use at the start, and after each change."""
+        return [step.live for step in self._steps if isinstance(step, Memory)]
+
+    def __repr__(self) -> str:
+        return (
+            f"{format_flops(self.forward_flops)} forward, "
+            f"{format_flops(self.backward_flops)} backward; "
+            f"peak memory {format_bytes(self.peak_bytes)}, "
+            f"saved activations {format_bytes(self.saved_bytes)}"
+        )
+
+
+def format_flops(flops: float) -> str:
+    for prefix, scale in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if flops >= scale:
+            return f"{flops / scale:,.2f} {prefix}FLOP"
+    return f"{flops:.0f} FLOP"

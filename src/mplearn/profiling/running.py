@@ -1,0 +1,234 @@
+"""Sweep the tensor-parallel GPT and its parts over ranks and sizes: predicted, or measured."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from mplearn.errors import Error, RankError, UsageError
+from mplearn.launch import capacity
+from mplearn.launch.backends import check_world_size, choose_backend, gpu_count, why_not_nccl
+from mplearn.performance import Hardware
+from mplearn.performance.hardware import resolve
+from mplearn.profiling.predicting import GPUS_PER_NODE, simulate, simulated_layers
+from mplearn.profiling.profiles import Profile, Row
+from mplearn.profiling.room import check_room
+from mplearn.profiling.stopwatch import Laps, Stopwatch, slowest_median
+from mplearn.profiling.sweeps import (
+    DEFAULTS,
+    PARTS,
+    UNUSED,
+    Point,
+    choices_of,
+    points_of,
+    varied,
+)
+from mplearn.wording import count, format_bytes, format_list
+
+MOST_SIMULATED_LAYERS = 4096
+MOST_STEPS = 10_000
+
+Sizes = int | Iterable[int] | None
+
+
+def profile(
+    part: str | Iterable[str] = PARTS,
+    *,
+    ranks: Sizes = None,
+    vocab: Sizes = None,
+    hidden: Sizes = None,
+    heads: Sizes = None,
+    layers: Sizes = None,
+    batch: Sizes = None,
+    seq: Sizes = None,
+    dtype: str | torch.dtype | Iterable[str | torch.dtype] | None = None,
+    backend: str = "sim",
+    hardware: str | os.PathLike[str] | Hardware | None = None,
+    warmup: int = 3,
+    repeats: int = 10,
+    timeout: float = 300.0,
+    progress: Callable[[str], object] = lambda line: None,
+) -> Profile:
+    """Time, memory, parameters and bytes sent, for every combination of the parts and sizes.
+
+    part: "embedding", "mlp", "attention", "layer" or "gpt". Like each size, one or several.
+    backend: "sim" predicts for `hardware` (an A100 unless given). The others measure.
+    warmup, repeats: the steps to discard and to time, when measuring.
+    timeout: seconds for one point.
+    progress: is given a line of text before each point.
+
+    A point that cannot be split is skipped. After a failed point or an interrupt, the profile says
+    so and keeps its other rows.
+    """
+    given = {"ranks": ranks, "vocab": vocab, "hidden": hidden, "heads": heads, "layers": layers}
+    given |= {"batch": batch, "seq": seq, "dtype": dtype}  # type: ignore[dict-item]
+    chosen = {name: choices_of(name, value) for name, value in given.items() if value is not None}
+    parts = choices_of("part", part)
+    _check_steps(warmup, repeats, timeout)
+    if hardware is not None and backend in ("gloo", "nccl", "auto"):
+        raise UsageError(f"hardware is for predictions, and {backend} measures. Drop one of them.")
+    backend, remark = choose_backend(
+        backend, max(chosen.get("ranks", [1])) if backend == "auto" else 1
+    )
+    points = points_of(parts, _default_sizes(backend) | chosen)
+    skipped = {point: why for point in points if (why := point.why_it_cannot_be_split())}
+    points = [point for point in points if point not in skipped]
+    _check_sweep(points, skipped, backend)
+
+    gpu = resolve("a100" if hardware is None else hardware)
+    title = f"Predicted for {gpu.name} GPUs, not measured"
+    if backend != "sim":
+        title = f"Measured on {backend}: the slowest rank, median of {count(repeats, 'step')}"
+    result = Profile(title, skipped=skipped)
+    if unused := [name for name in chosen if all(name in UNUSED[part] for part in parts)]:
+        result.notes.append(f"Ignored {format_list(unused)}: no part here has that size.")
+    if remark:
+        progress(remark)
+    sweep = _Sweep(points, result, gpu, timeout, progress)
+    try:
+        if backend == "sim":
+            sweep.predict()
+        else:
+            sweep.measure(Stopwatch(backend, warmup, repeats, timeout))
+    except KeyboardInterrupt:
+        result.interrupted = True
+    result.rows = [sweep.rows[point] for point in points if point in sweep.rows]
+    result.notes += _doubts(result.rows, gpu, varied(points))
+    return result
+
+
+def _default_sizes(backend: str) -> dict[str, list[Any]]:
+    sizes = {name: choices_of(name, value) for name, value in DEFAULTS[backend].items()}
+    if backend == "nccl":
+        sizes["ranks"] = [ranks for ranks in sizes["ranks"] if ranks <= gpu_count()]
+    return sizes
+
+
+def _check_steps(warmup: int, repeats: int, timeout: float) -> None:
+    for name, value, least in ("warmup", warmup, 0), ("repeats", repeats, 1):
+        if type(value) is not int or not least <= value <= MOST_STEPS:
+            raise UsageError(
+                f"{name} must be a whole number from {least} to {MOST_STEPS:,}, not {value!r:.40}."
+            )
+    if not isinstance(timeout, int | float) or not 0 < timeout <= 86_400:
+        raise UsageError(f"timeout must be above 0 and at most 86,400 s, not {timeout!r:.40}.")
+
+
+def _check_sweep(points: Sequence[Point], skipped: dict[Point, str], backend: str) -> None:
+    if not points:
+        raise UsageError(f"Nothing in this sweep can be split. {next(iter(skipped.values()))}")
+    most = max(point.ranks for point in points)
+    check_world_size(most, simulated=backend == "sim")
+    if backend == "nccl" and (reason := why_not_nccl(most)):
+        raise UsageError(f"Cannot use NCCL: {reason}. Give fewer ranks, or use the backend sim.")
+    if (work := sum(map(simulated_layers, points))) > MOST_SIMULATED_LAYERS:
+        raise UsageError(
+            f"This sweep would simulate {work:,} layers on all its ranks, and the most is "
+            f"{MOST_SIMULATED_LAYERS:,}. Give fewer ranks or shorter lists."
+        )
+
+
+@dataclass
+class _Sweep:
+    points: Sequence[Point]
+    result: Profile
+    gpu: Hardware
+    timeout: float
+    progress: Callable[[str], object]
+
+    def __post_init__(self) -> None:
+        self.rows: dict[Point, Row] = {}
+
+    def predict(self) -> None:
+        for number, point in enumerate(self.points, 1):
+            self._announce("predicting", number, point)
+            try:
+                self.rows[point] = simulate(point, self.gpu, self.timeout)
+            except RankError as error:
+                self._fail(point, error)
+
+    def measure(self, stopwatch: Stopwatch) -> None:
+        counts = self._count(stopwatch.backend)
+        for ranks in sorted({point.ranks for point in counts}):
+            left = [point for point in counts if point.ranks == ranks]
+            while left:  # once, unless a point fails and takes the ranks with it
+                with contextlib.suppress(RankError), stopwatch.launch(ranks) as time:
+                    while left:
+                        point = left.pop(0)
+                        self._announce(
+                            "timing", len(self.rows) + len(self.result.failed) + 1, point
+                        )
+                        try:
+                            laps = time(point)
+                        except RankError as error:
+                            self._fail(point, error)
+                            raise
+                        self.rows[point] = _measured(counts[point], laps, stopwatch.backend)
+
+    def _count(self, backend: str) -> dict[Point, Row]:
+        """Run every point on `meta` first, and refuse the sweep if one would not fit."""
+        counts = {}
+        for point in self.points:  # the largest mistakes are refused without waiting for that
+            check_room(point, [_least_bytes(point)] * point.ranks, backend)
+        for number, point in enumerate(self.points, 1):
+            self._announce("sizing", number, point)
+            try:
+                counts[point] = simulate(point, self.gpu, self.timeout)
+            except RankError as error:
+                self._fail(point, error)
+                continue
+            check_room(point, [counts[point].peak_bytes] * point.ranks, backend)
+        return counts
+
+    def _announce(self, doing: str, number: int, point: Point) -> None:
+        self.progress(
+            f"[{number}/{len(self.points)}] {doing} {point.describe(varied(self.points))}"
+        )
+
+    def _fail(self, point: Point, error: Error) -> None:
+        self.result.failed[point] = " ".join(str(error).split())
+
+
+def _least_bytes(point: Point) -> float:
+    """A rank's share of the largest weights, with their gradients."""
+    squares = {"embedding": 0, "mlp": 8, "attention": 4}.get(point.part, 12) * (point.layers or 1)
+    weights = (squares * point.hidden + (point.vocab or 0)) * point.hidden
+    return 2 * weights * getattr(torch, point.dtype).itemsize / point.ranks
+
+
+def _measured(counted: Row, laps: Sequence[Laps], backend: str) -> Row:
+    row = replace(
+        counted,
+        forward_seconds=slowest_median([rank.forward for rank in laps]),
+        backward_seconds=slowest_median([rank.backward for rank in laps]),
+        time_source="measured",
+        backend=backend,
+        hardware=torch.cuda.get_device_name(0) if backend == "nccl" else "CPU",
+        nodes=1,
+    )
+    peaks = [rank.peak_bytes for rank in laps if rank.peak_bytes is not None]
+    return replace(row, peak_bytes=max(peaks), memory_source="allocator") if peaks else row
+
+
+def _doubts(rows: Sequence[Row], gpu: Hardware, swept: Sequence[str]) -> list[str]:
+    notes = []
+    predicted = [row for row in rows if row.backend == "sim"]
+    if over := [row.describe(swept) for row in predicted if row.peak_bytes > gpu.memory_bytes]:
+        room = format_bytes(gpu.memory_bytes)
+        notes.append(f"Would not fit the {room} of one {gpu.name}: {', '.join(over)}.")
+    if spread := {row.ranks: row.nodes for row in predicted if row.nodes > 1}:
+        places = format_list(
+            [f"{ranks} ranks lie on {nodes} nodes" for ranks, nodes in spread.items()]
+        )
+        notes.append(f"A node has {GPUS_PER_NODE} GPUs, so {places}.")
+    if any(row.dtype in ("float32", "float64") for row in predicted):
+        notes.append("Products are predicted at the 16-bit rate, which flatters wider dtypes.")
+    if any(row.backend == "gloo" and row.ranks > capacity.cores() for row in rows):
+        cores = count(capacity.cores(), "core")
+        notes.append(f"This machine has {cores}. More ranks than that take turns, and look slow.")
+    return notes

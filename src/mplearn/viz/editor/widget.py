@@ -1,0 +1,270 @@
+"""A widget in which to rearrange a pipeline schedule, and then train with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import ipywidgets
+
+from mplearn.errors import UsageError
+from mplearn.parallel.pipeline import Schedule, Step, Timing, build_schedule, time_schedule
+from mplearn.parallel.pipeline.builders import BUILDERS
+from mplearn.training.schedule_trial import train_with
+from mplearn.viz.editor.cards import refusal_html, timing_html, verdict_html
+from mplearn.viz.editor.edits import Place, joinable, joined, moved, split, splittable
+from mplearn.viz.editor.limits import (
+    MOST_MICROBATCHES,
+    MOST_RANKS,
+    check_goals,
+    check_times,
+    editable,
+)
+from mplearn.viz.editor.step_chart import StepChart, describe
+from mplearn.viz.schedules import draw_schedule
+
+_TRAINING_STEPS = 5
+
+
+class _State(NamedTuple):
+    schedule: Schedule  # the last that could be read
+    text: str  # as it was typed
+    picked: Place | None = None
+    unreadable: str = ""  # why the text is no schedule
+
+
+class ScheduleEditor(ipywidgets.VBox):
+    """Click a step and move it, or type. `schedule` is what the chart shows, and can be set.
+
+    The times are one rank's for a microbatch, as in `time_schedule`. `target_bubble` (a share) and
+    `memory_cap` (in microbatches) are goals to show. It takes up to 8 ranks, 16 stages,
+    32 microbatches and 600 steps.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule | None = None,
+        *,
+        forward: float = 1.0,
+        backward_input: float = 1.0,
+        backward_weight: float = 1.0,
+        comm: float = 0.0,
+        target_bubble: float | None = None,
+        memory_cap: float | None = None,
+    ) -> None:
+        schedule = editable(build_schedule("1f1b", 3, 6) if schedule is None else schedule)
+        self._times = forward, backward_input, backward_weight, comm
+        self._target_bubble, self._memory_cap = target_bubble, memory_cap
+        check_times(*self._times)
+        check_goals(target_bubble, memory_cap)
+        self._state = _State(schedule, str(schedule))
+        self._past: list[_State] = []
+        self._future: list[_State] = []
+        self._is_typing = False
+        super().__init__(self._build(schedule))
+        self._show()
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._state.schedule
+
+    @schedule.setter
+    def schedule(self, schedule: Schedule) -> None:
+        self._change(editable(schedule))
+
+    @property
+    def timing(self) -> Timing:
+        """As far as the schedule gets: see its `problems`."""
+        return time_schedule(self.schedule, *self._times, partial=True)
+
+    def _build(self, schedule: Schedule) -> list[ipywidgets.Widget]:
+        actions: dict[str, tuple[Callable[[], None], str]] = {
+            "Load": (self._load, "Start from the schedule named here. Undo brings yours back"),
+            "Undo": (lambda: self._travel(self._past, self._future), "Take back the last change"),
+            "Redo": (lambda: self._travel(self._future, self._past), "Make that change again"),
+            "← Earlier": (lambda: self._move(-1), "Swap the picked step with the one before it"),
+            "Later →": (lambda: self._move(1), "Swap the picked step with the one after it"),
+            "Split": (
+                lambda: self._recut(split, {self._whole()}),
+                "Make the picked BW a B and a W",
+            ),
+            "Join": (lambda: self._recut(joined, {self._whole()}), "Make one BW, where its B is"),
+            "Split all": (lambda: self._recut(split, splittable(self.schedule)), "Split every BW"),
+            "Join all": (
+                lambda: self._recut(joined, joinable(self.schedule)),
+                "Join every B and W",
+            ),
+            "Train": (self._train, "Train a small model with this schedule, beside one device"),
+        }
+        self._buttons = {name: self._button(name, *rest) for name, rest in actions.items()}
+        self._buttons["Train"].button_style = "primary"
+        self._menus = {
+            "name": _menu("start from", list(BUILDERS), _name_of(schedule)),
+            "ranks": _menu("ranks", range(1, MOST_RANKS + 1), schedule.ranks),
+            "microbatches": _menu(
+                "microbatches", range(1, MOST_MICROBATCHES + 1), schedule.microbatches
+            ),
+        }
+        self._chart = StepChart(self._pick)
+        self._caption, self._status, self._verdict = (ipywidgets.HTML() for _ in range(3))
+        self._text = ipywidgets.Textarea(layout={"width": "auto"})
+        self._text.observe(lambda _: self._guarded(self._read_text), "value")
+        load, undo, redo, *edits, train = self._buttons.values()
+        return [
+            _bar(*self._menus.values(), load),
+            _bar(*edits, undo, redo, train),
+            self._caption,
+            self._chart,
+            self._text,  # above what changes in height, so that it stays under the cursor
+            self._status,
+            self._verdict,
+        ]
+
+    def _button(self, name: str, action: Callable[[], None], tooltip: str) -> ipywidgets.Button:
+        button = ipywidgets.Button(description=name, tooltip=tooltip, layout={"width": "auto"})
+        # A quick second click can arrive after the first has disabled the button.
+        button.on_click(lambda _: None if button.disabled else self._guarded(action))
+        return button
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        """Jupyter would only log an error, where no learner looks."""
+        try:
+            action()
+        except UsageError as error:
+            self._verdict.value = refusal_html("Nothing was changed", error)
+        except Exception as error:
+            self._verdict.value = refusal_html(type(error).__name__, error)
+            raise
+
+    def _load(self) -> None:
+        self.schedule = build_schedule(**{key: menu.value for key, menu in self._menus.items()})
+
+    def _pick(self, place: Place) -> None:
+        rows = self.schedule.steps
+        if place.rank < len(rows) and place.position < len(rows[place.rank]):  # not a stale click
+            self._state = self._state._replace(picked=place)
+            self._show()
+
+    def _picked_step(self) -> Step | None:
+        place = self._state.picked
+        return None if place is None else self.schedule.steps[place.rank][place.position]
+
+    def _whole(self) -> Step | None:
+        """The BW that the picked step is, or is a part of."""
+        step = self._picked_step()
+        return None if step is None or step.kind == "F" else step._replace(kind="BW")
+
+    def _move(self, by: int) -> None:
+        if place := self._state.picked:
+            self._change(moved(self.schedule, place, by), Place(place.rank, place.position + by))
+
+    def _recut(self, edit: Callable[[Schedule, Any], Schedule], wholes: object) -> None:
+        """Split or join. The pick stays on its step, or passes to the W or BW that it became."""
+        schedule = editable(edit(self.schedule, wholes))
+        place, step = self._state.picked, self._picked_step()
+        if place and step:
+            row = schedule.steps[place.rank]
+            heirs = [step._replace(kind=kind) for kind in (step.kind, "W", "BW")]
+            place = next((Place(place.rank, row.index(h)) for h in heirs if h in row), None)
+        self._change(schedule, place)
+
+    def _read_text(self) -> None:
+        text = self._text.value
+        if text == self._state.text:
+            return
+        try:
+            state = _State(editable(Schedule.parse(text)), text)
+        except (ValueError, UsageError) as error:
+            state = _State(self.schedule, text, unreadable=str(error))
+        self._enter(state, by_typing=True)
+
+    def _change(self, schedule: Schedule, picked: Place | None = None) -> None:
+        self._enter(_State(schedule, str(schedule), picked), by_typing=False)
+
+    def _enter(self, state: _State, by_typing: bool) -> None:
+        if not (by_typing and self._is_typing):  # a run of keystrokes is one change to undo
+            self._past.append(self._state)
+        self._future.clear()
+        self._state, self._is_typing, self._verdict.value = state, by_typing, ""
+        self._show()
+
+    def _travel(self, source: list[_State], destination: list[_State]) -> None:
+        destination.append(self._state)
+        self._state, self._is_typing, self._verdict.value = source.pop(), False, ""
+        self._show()
+
+    def _train(self) -> None:
+        self._verdict.value = "Training…"
+        self._is_typing = False  # so that Undo can return to the schedule that was trained
+        try:
+            verdict = train_with(self.schedule, _TRAINING_STEPS)
+        finally:
+            self._verdict.value = ""
+        self._verdict.value = verdict_html(verdict)
+
+    def _show(self) -> None:
+        schedule, text, place, unreadable = self._state
+        timing, step = self.timing, self._picked_step()
+        forward, backward_input, backward_weight, _ = self._times
+        times = {"F": forward, "B": backward_input, "W": backward_weight}
+        share = schedule.ranks / schedule.stages
+        lengths = {
+            s: share * sum(map(times.__getitem__, s.kind)) for r in schedule.steps for s in r
+        }
+
+        self._text.value = text
+        self._text.rows = min(16, 1 + sum(1 + len(line) // 100 for line in text.split("\n")))
+        self._status.value = timing_html(timing, self._target_bubble, self._memory_cap)
+        if unreadable:
+            title = "The chart shows the last text that could be read"
+            self._status.value = refusal_html(title, unreadable)
+        self._caption.value = (
+            f"Picked <b>{step.kind}{step.microbatch}</b>: {describe(step, place.rank)}."
+            if place and step
+            else "Click a step to pick it. Hatching is idle time. Under each rank is what it holds."
+        )
+        enabled = {
+            "Undo": self._past,
+            "Redo": self._future,
+            "← Earlier": place and place.position > 0,
+            "Later →": place and place.position + 1 < len(schedule.steps[place.rank]),
+            "Split": step in splittable(schedule),
+            "Join": self._whole() in joinable(schedule),
+            "Split all": splittable(schedule),
+            "Join all": joinable(schedule),
+            "Train": not timing.problems and not unreadable,
+        }
+        for name, is_enabled in enabled.items():
+            self._buttons[name].disabled = not is_enabled
+        self._chart.show(timing, lengths, place, self._memory_cap)
+
+    def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        # The still picture is for readers without a kernel, as on GitHub.
+        still = draw_schedule(self.timing, title="In the editor")
+        data, metadata = still._repr_mimebundle_()
+        return {**super()._repr_mimebundle_(**options), **data}, metadata
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Ranks get only the data. A copy of a widget would close this one when it was collected."""
+        return SimpleNamespace, (), {"schedule": self.schedule, "timing": self.timing}
+
+    def __repr__(self) -> str:
+        return f"ScheduleEditor({self.schedule!r})"
+
+
+def _name_of(schedule: Schedule) -> str:
+    sizes = schedule.ranks, schedule.microbatches
+    return next((name for name in BUILDERS if build_schedule(name, *sizes) == schedule), "1f1b")
+
+
+def _menu(description: str, options: Any, value: object) -> ipywidgets.Dropdown:
+    looks = {"layout": {"width": "auto", "margin": "2px 12px 2px 2px"}}
+    style = {"description_width": "initial"}
+    return ipywidgets.Dropdown(
+        options=options, value=value, description=description, style=style, **looks
+    )
+
+
+def _bar(*controls: ipywidgets.Widget) -> ipywidgets.Box:
+    return ipywidgets.Box(controls, layout={"flex_flow": "row wrap"})
