@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 Group = dist.ProcessGroup | None  # None is the default group: every rank
+IGNORE_INDEX = -100  # the target that torch's cross-entropy leaves out, such as padding
 
 
 def rank_and_size(group: Group) -> tuple[int, int]:
