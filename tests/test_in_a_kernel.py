@@ -16,13 +16,13 @@ def kernel():
     client.wait_for_ready(120)
 
     def execute(source, typed=(), interrupt_at=None):
-        """The cell's text, the types of its pictures, and the prompts that it gave."""
+        """The cell's text, the types of its pictures and HTML, and the prompts that it gave."""
         text, pictures, prompts, answers = [], [], [], iter(typed)
 
         def on_output(message):
             content = message["content"]
             text.append(content.get("text", "") + "\n".join(content.get("traceback", [])))
-            pictures.extend(kind for kind in content.get("data", {}) if kind.startswith("image/"))
+            pictures.extend(kind for kind in content.get("data", {}) if kind != "text/plain")
             if interrupt_at and interrupt_at in content.get("text", ""):
                 manager.interrupt_kernel()
 
@@ -41,12 +41,35 @@ def kernel():
     manager.shutdown_kernel(now=True)
 
 
+DEADLOCK = "mplearn.run(lambda: dist.recv(torch.ones(1), 1 - dist.get_rank()), 2)"
+
+
 def test_a_deadlock_is_drawn_and_has_no_stack(kernel):
-    text, pictures, _ = kernel(
-        "mplearn.run(lambda: dist.recv(torch.ones(1), 1 - dist.get_rank()), 2)"
-    )
+    text, shown, _ = kernel(DEADLOCK)
     assert text.startswith("DeadlockError:") and "In[" in text and ".py" not in text
-    assert pictures == ["image/png"]
+    assert shown == ["image/png"]
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("mplearn.run(dist.get_rank, 2)", ["text/html"]),
+        ("mplearn.Report('title', [mplearn.checking.Case('2 ranks', [])])", ["text/html"]),
+        ("mplearn.run(dist.barrier, 2, measure=True).timeline()", ["image/png"]),
+        (f"with mplearn.viz.expect(mplearn.Error): {DEADLOCK}", ["text/html", "image/png"]),
+    ],
+    ids=["run", "report", "timeline", "expect"],
+)
+def test_results_are_drawn(kernel, source, expected):
+    assert kernel(source)[:2] == ("", expected)
+
+
+def test_a_timeline_keeps_its_table_as_text_and_describes_its_picture(kernel):
+    source = """
+timeline = mplearn.run(dist.barrier, 2, measure=True).timeline()
+data, metadata = get_ipython().display_formatter.format(timeline)
+print(data["text/plain"] == repr(timeline), "Predicted" in metadata["image/png"]["alt"])"""
+    assert kernel(source)[0] == "True True\n"
 
 
 def test_breakpoint_takes_commands_from_the_notebook(kernel):

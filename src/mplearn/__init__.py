@@ -3,6 +3,7 @@
 import lazy_loader
 
 from mplearn import _moved  # noqa: F401  (former names keep working)
+from mplearn.viz.formatters import register as _register_formatters
 
 __version__ = "0.1.0"
 
@@ -13,3 +14,5 @@ __all__ = [
     *("torchrun", "Report", "Run"),
     *("CheckFailed", "DeadlockError", "Error", "MismatchError", "RankError", "UsageError"),
 ]
+
+_register_formatters()

@@ -1,29 +1,27 @@
 """The exceptions. Each one's text is a complete explanation, written for the learner."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from mplearn.checking import Report
-    from mplearn.tracing.diagnosis import Wait
-    from mplearn.tracing.hang_summary import Scene
+from typing import Any
 
 
 class Error(Exception):
     """The base of every mplearn failure."""
 
-    _scene: Scene | None = None  # drawn beside the text in a notebook
+    _hang: Any = None  # a `HangSummary` from `tracing`, which a notebook draws above the text
     _is_drawn = False
+
+    def _draw_hang(self) -> None:
+        """`viz.formatters` replaces this under IPython."""
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of a stack, which would only hold mplearn's own frames.
-        if self._scene and not self._is_drawn:
-            from mplearn.viz.notebook import show_scene
-
-            show_scene(self._scene)
+        if self._hang and not self._is_drawn:
+            self._draw_hang()
             self._is_drawn = True  # IPython asks again, for its history
         return [f"{type(self).__name__}: {self}"]
+
+    @property
+    def _scene(self) -> Any:  # the former name
+        return self._hang
 
 
 class UsageError(Error, ValueError):
@@ -35,20 +33,34 @@ class CannotCopyError(UsageError):
 
 
 class DeadlockError(Error):
-    """Some ranks wait for calls that will never come."""
+    """Some ranks wait for calls that will never come.
 
-    def __init__(self, text: str, waits: tuple[Wait, ...] = (), cycle: tuple[int, ...] = ()):
+    `cause` is a stable name for the diagnosis, such as "missing_collective", or "unknown".
+    """
+
+    def __init__(
+        self,
+        text: str,
+        waits: tuple[Any, ...] = (),
+        cycle: tuple[int, ...] = (),
+        cause: str = "unknown",
+    ):
         super().__init__(text)
-        self.waits = waits
+        self.waits = waits  # each stuck rank's call (`event`) and the ranks it waits for (`needs`)
         self.cycle = cycle
+        self.cause = cause
 
 
 class MismatchError(Error):
-    """Calls that belong together disagree, or one passes a buffer that no backend can use."""
+    """Calls that belong together disagree, or one passes a buffer that no backend can use.
 
-    def __init__(self, text: str, ranks: tuple[int, ...] = ()):
+    `cause` is a stable name for the diagnosis, such as "shape_mismatch", or "unknown".
+    """
+
+    def __init__(self, text: str, ranks: tuple[int, ...] = (), cause: str = "unknown"):
         super().__init__(text)
         self.ranks = ranks
+        self.cause = cause
 
 
 class RankError(Error):
@@ -64,9 +76,9 @@ class RankError(Error):
 class CheckFailed(Error):
     """An exercise's answer is wrong."""
 
-    def __init__(self, text: str, report: Report | None = None, brief: str = ""):
+    def __init__(self, text: str, report: Any = None, brief: str = ""):
         super().__init__(text)
-        self.report = report
+        self.report = report  # a `mplearn.Report`, or None
         self._brief = brief or text
 
     def _render_traceback_(self) -> list[str]:

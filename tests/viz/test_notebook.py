@@ -12,8 +12,8 @@ MARKUP = "<img src=x onerror=alert(1)>"
 def test_users_text_stays_text():
     finding = Finding("wrong_output", MARKUP, (0,), MARKUP, f"`{MARKUP}`\n  {MARKUP}")
     pages = [
-        Report(MARKUP, [Case(MARKUP, [finding])])._repr_html_(),
-        mplearn.run(lambda: MARKUP, 1)._repr_html_(),
+        html.report_html(Report(MARKUP, [Case(MARKUP, [finding])])),
+        html.run_html(mplearn.run(lambda: MARKUP, 1)),
         html.error_html(ValueError(MARKUP)),
     ]
     for page in pages:
@@ -21,7 +21,7 @@ def test_users_text_stays_text():
 
 
 def test_a_large_run_is_shown_in_brief_with_its_hazards():
-    page = mplearn.run(lambda: dist.barrier(async_op=True) and None, 20)._repr_html_()
+    page = html.run_html(mplearn.run(lambda: dist.barrier(async_op=True) and None, 20))
     assert "12 more ranks" in page and "never waited on" in page
 
 

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 import mplearn
 from mplearn.performance.hardware import A100
+from mplearn.viz.html import run_html
 from mplearn.viz.timeline import draw_memory_over_time, draw_timeline
 
 
@@ -75,21 +76,11 @@ def test_too_little_memory_is_marked():
     assert "one A100's memory" in [text.get_text() for text in legend.get_texts()]
 
 
-def test_a_timeline_shows_itself():
-    timeline = timeline_of(2)
-    data, metadata = timeline._repr_mimebundle_(include=None, exclude=None)
-    assert data["image/png"].startswith(b"\x89PNG")
-    assert data["text/plain"] == repr(timeline)
-    assert "Predicted" in metadata["image/png"]["alt"]
-
-
 def test_a_runs_table_has_its_figures_only_when_measured():
     def multiply():
         torch.ones(3, 5) @ torch.ones(5, 7)
 
-    measured, unmeasured = (
-        mplearn.run(multiply, 2, measure=m)._repr_html_() for m in (True, False)
-    )
+    measured, unmeasured = (run_html(mplearn.run(multiply, 2, measure=m)) for m in (True, False))
     assert all(text in measured for text in ("peak memory", "210 FLOP", "284 B"))
     assert "peak memory" not in unmeasured
 

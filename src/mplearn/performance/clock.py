@@ -13,25 +13,26 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from mplearn.performance.hardware import Hardware
-from mplearn.performance.matched_calls import Meeting, meetings_in
-from mplearn.performance.timeline import Sample, Span, Timeline
-from mplearn.performance.usage import Memory, Operation, Started, Step, Usage, Waited
+from mplearn.performance.matched_calls import MatchedCalls, match_calls
+from mplearn.performance.spans import Sample, Span
+from mplearn.performance.timeline import Timeline
+from mplearn.performance.usage import Kernel, MemoryLevel, Started, Step, Usage, Waited
 from mplearn.tracing.events import Event, Trace
 from mplearn.wording import count, format_bytes, format_ranks
 
 
 def predict(trace: Trace, usage: Sequence[Usage], hardware: Hardware, nodes: int = 1) -> Timeline:
-    meetings = list(meetings_in(trace, hardware, nodes))
+    matches = list(match_calls(trace, hardware, nodes))
     notes = []
-    replay = _Replay(trace, usage, hardware, meetings, queued=True)
+    replay = _Replay(trace, usage, hardware, matches, queued=True)
     if not replay.run():
         notes.append(
             "In NCCL's order these calls wait for one another, so this run could hang: see its "
             "hazards. Here each call starts without queueing behind its rank's earlier ones."
         )
-        replay = _Replay(trace, usage, hardware, meetings, queued=False)
+        replay = _Replay(trace, usage, hardware, matches, queued=False)
         replay.run_past_any_wait()
-    if unmatched := sum(map(len, trace)) - sum(len(meeting.events) for meeting in meetings):
+    if unmatched := sum(map(len, trace)) - sum(len(match.events) for match in matches):
         notes.append(f"Left out: {count(unmatched, 'call')} that no other rank answered.")
     if over := [rank for rank, used in enumerate(usage) if used.peak_bytes > hardware.memory_bytes]:
         notes.append(
@@ -48,8 +49,8 @@ def predict(trace: Trace, usage: Sequence[Usage], hardware: Hardware, nodes: int
 
 
 @dataclass(eq=False)
-class _Gathering:
-    """A meeting whose members are still arriving."""
+class _PendingCalls:
+    """Matched calls whose ranks are still arriving."""
 
     calls: list[Event]
     seconds: float
@@ -58,12 +59,12 @@ class _Gathering:
 
 
 @dataclass(eq=False)
-class _Rank:
+class _RankState:
     events: Sequence[Event]
     steps: Iterator[Step]
     now: float = 0.0  # on the compute stream
     awaited: int | None = None
-    gatherings: dict[int, _Gathering] = field(default_factory=dict)  # by call, like `ends`
+    pending: dict[int, _PendingCalls] = field(default_factory=dict)  # by call, like `ends`
     ends: dict[int, float] = field(default_factory=dict)
     queue: deque[tuple[Event, float]] = field(default_factory=deque)  # with the time of issue
     running: int = 0  # calls that are at the front, and have not ended
@@ -82,19 +83,19 @@ class _Replay:
         trace: Trace,
         usage: Sequence[Usage],
         hardware: Hardware,
-        meetings: Sequence[Meeting],
+        matches: Sequence[MatchedCalls],
         queued: bool,
     ) -> None:
-        self.ranks = [_Rank(events, iter(used._steps)) for events, used in zip(trace, usage)]
+        self.ranks = [_RankState(events, iter(used._steps)) for events, used in zip(trace, usage)]
         self._hardware, self._queued = hardware, queued
         self._ready = deque(self.ranks)
         # A call from before `restart_measuring` is not replayed, and keeps nobody waiting.
         replayed = [{s.call for s in used._steps if isinstance(s, Started)} for used in usage]
-        for events, seconds in meetings:
+        for events, seconds in matches:
             calls = [event for event in events if event.index in replayed[event.rank]]
-            gathering = _Gathering(calls, seconds, absent=len(calls))
+            matched = _PendingCalls(calls, seconds, absent=len(calls))
             for event in calls:
-                self.ranks[event.rank].gatherings[event.index] = gathering
+                self.ranks[event.rank].pending[event.index] = matched
 
     def run(self) -> bool:
         """Whether every rank got to its end."""
@@ -116,21 +117,21 @@ class _Replay:
             self._compute(rank)
             self._communicate(rank)
 
-    def _compute(self, rank: _Rank) -> None:
+    def _compute(self, rank: _RankState) -> None:
         while self._is_done_waiting(rank) and (step := next(rank.steps, None)) is not None:
             match step:
-                case Operation(name, phase, flops, moved_bytes):
+                case Kernel(name, phase, flops, moved_bytes):
                     end = rank.now + self._hardware.kernel_seconds(flops, moved_bytes)
                     rank.spans.append(Span("compute", rank.now, end, name, phase))
                     rank.now = end
-                case Memory(live, saved):
+                case MemoryLevel(live, saved):
                     rank.memory.append(Sample(rank.now, live, saved))
-                case Started(call) if call in rank.gatherings:
+                case Started(call) if call in rank.pending:
                     rank.queue.append((rank.events[call], rank.now))
-                case Waited(call) if call in rank.gatherings:
+                case Waited(call) if call in rank.pending:
                     rank.awaited = call
 
-    def _is_done_waiting(self, rank: _Rank) -> bool:
+    def _is_done_waiting(self, rank: _RankState) -> bool:
         if rank.awaited is None:
             return True
         end = rank.ends.get(rank.awaited)
@@ -142,7 +143,7 @@ class _Replay:
         rank.awaited = None
         return True
 
-    def _communicate(self, rank: _Rank) -> None:
+    def _communicate(self, rank: _RankState) -> None:
         while rank.queue:
             event, issued = rank.queue[0]
             joins_front = event.batch is not None and event.batch == rank.front_batch
@@ -152,21 +153,21 @@ class _Replay:
                 rank.front_batch, rank.front_since = event.batch, rank.latest_end
             rank.queue.popleft()
             rank.running += 1
-            self._arrive(rank.gatherings[event.index], max(issued, rank.front_since))
+            self._arrive(rank.pending[event.index], max(issued, rank.front_since))
 
-    def _arrive(self, gathering: _Gathering, time: float) -> None:
-        gathering.start = max(gathering.start, time)
-        gathering.absent -= 1
-        if gathering.absent:
+    def _arrive(self, matched: _PendingCalls, time: float) -> None:
+        matched.start = max(matched.start, time)
+        matched.absent -= 1
+        if matched.absent:
             return
-        end = gathering.start + gathering.seconds
-        for event in gathering.calls:
+        end = matched.start + matched.seconds
+        for event in matched.calls:
             rank = self.ranks[event.rank]
             rank.ends[event.index] = end
             rank.latest_end = max(rank.latest_end, end)
             rank.running -= 1
-            if gathering.seconds:
-                rank.spans.append(_span("communication", gathering.start, end, event))
+            if matched.seconds:
+                rank.spans.append(_span("communication", matched.start, end, event))
             self._ready.append(rank)
 
 

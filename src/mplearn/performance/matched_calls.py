@@ -1,4 +1,4 @@
-"""Group a finished trace's calls into meetings, and say how long each takes once it starts."""
+"""Match a finished trace's calls with their partners, and say how long each takes once started."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from mplearn.tracing.events import Event, Shape, Trace
 _WHOLE_TENSOR = ("all_reduce", "broadcast", "reduce", "barrier")
 
 
-class Meeting(NamedTuple):
+class MatchedCalls(NamedTuple):
     """One collective, or a send with its receive."""
 
     events: list[Event]
     seconds: float
 
 
-def meetings_in(trace: Trace, hardware: Hardware, nodes: int) -> Iterator[Meeting]:
+def match_calls(trace: Trace, hardware: Hardware, nodes: int) -> Iterator[MatchedCalls]:
     """Calls that nobody answered are in none of them."""
     batch_bytes: Counter[tuple[int, int | None, str]] = Counter()
     for event in (event for events in trace for event in events if event.batch is not None):
@@ -35,7 +35,7 @@ def meetings_in(trace: Trace, hardware: Hardware, nodes: int) -> Iterator[Meetin
             kind, size = "send", float(max(map(bytes_on_link, events)))
         else:
             kind, size = events[0].kind, _whole_size(events)
-        yield Meeting(events, hardware.collective_seconds(kind, size, len(ranks), spread))
+        yield MatchedCalls(events, hardware.collective_seconds(kind, size, len(ranks), spread))
 
 
 def _matched(trace: Trace) -> Iterator[list[Event]]:

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from mplearn.performance.usage import Memory
+from mplearn.performance.usage import MemoryLevel
 from mplearn.torch_internals.observing import is_parameter_or_its_view, storages_of
 from mplearn.torch_internals.operators import write_count
 
 
-class Saved:
+class SavedTensor:
     """What autograd holds in place of a tensor that it saves, until backward is done with it."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -34,18 +34,18 @@ class Saved:
 
 
 @dataclass(slots=True)
-class _Block:
+class _Allocation:
     counted: bool
     size: int = 0
     savers: int = 0  # how many times autograd has it saved
 
 
 class Ledger:
-    def __init__(self, on_change: Callable[[Memory], None]) -> None:
-        self.level = Memory(0, 0)
+    def __init__(self, on_change: Callable[[MemoryLevel], None]) -> None:
+        self.level = MemoryLevel(0, 0)
         self._live = self._saved = 0
         self._on_change = on_change
-        self._blocks: dict[int, _Block] = {}
+        self._blocks: dict[int, _Allocation] = {}
         # A death is only queued when it happens. Python code run at that moment could be on another
         # rank's thread, or swallow the exception that is meant to stop this one.
         self._dead: list[weakref.ref[Any]] = []
@@ -56,14 +56,14 @@ class Ledger:
         self.settle()
         key = id(storage)  # torch keeps this object for as long as the memory lives
         if key not in self._blocks:
-            self._blocks[key] = _Block(counted)
+            self._blocks[key] = _Allocation(counted)
             self._when_dead(storage, lambda: self._resize(self._blocks.pop(key), 0))
         if self._blocks[key].counted:
             self._resize(self._blocks[key], storage.nbytes())
             self._publish()
 
-    def save(self, tensor: Tensor) -> Saved:
-        saved = Saved(tensor)
+    def save(self, tensor: Tensor) -> SavedTensor:
+        saved = SavedTensor(tensor)
         self.settle()
         keys = [] if is_parameter_or_its_view(tensor) else map(id, storages_of(tensor))
         blocks = [self._blocks[key] for key in keys if key in self._blocks]
@@ -88,12 +88,12 @@ class Ledger:
         watch = weakref.ref(thing, self._dead.append)
         self._watched[id(watch)] = watch, release
 
-    def _resize(self, block: _Block, size: int) -> None:
+    def _resize(self, block: _Allocation, size: int) -> None:
         growth, block.size = size - block.size, size
         self._live += growth
         self._saved += growth if block.savers else 0
 
-    def _add_savers(self, blocks: list[_Block], change: int) -> None:
+    def _add_savers(self, blocks: list[_Allocation], change: int) -> None:
         for block in blocks:
             was_saved = block.savers > 0
             block.savers += change
@@ -101,5 +101,5 @@ class Ledger:
 
     def _publish(self) -> None:
         if self.level != (self._live, self._saved):
-            self.level = Memory(self._live, self._saved)
+            self.level = MemoryLevel(self._live, self._saved)
             self._on_change(self.level)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from mplearn.performance.attention import fused_attention
-from mplearn.performance.memory import Ledger, Saved
-from mplearn.performance.usage import Operation, Started, Step, Usage, Waited
+from mplearn.performance.memory import Ledger, SavedTensor
+from mplearn.performance.usage import Kernel, Started, Step, Usage, Waited
 from mplearn.performance.work import work_of
 from mplearn.torch_internals.observing import Observer, current_observer, storages_of, tensors_in
 from mplearn.torch_internals.operators import in_backward
@@ -26,7 +26,9 @@ class Meter(Observer):
         self.counting = True
         self._steps: list[Step] = []
         self._ledger = Ledger(self._steps.append)
-        self._saving = torch.autograd.graph.saved_tensors_hooks(self._ledger.save, Saved.unpack)
+        self._saving = torch.autograd.graph.saved_tensors_hooks(
+            self._ledger.save, SavedTensor.unpack
+        )
         self.restart()
 
     def __enter__(self) -> Self:
@@ -71,7 +73,7 @@ class Meter(Observer):
     def _count(self, name: str, flops: int, moved_bytes: int) -> None:
         if self.counting and (flops or moved_bytes):
             phase = "backward" if in_backward() else "forward"
-            self._log(Operation(name, phase, flops, moved_bytes))
+            self._log(Kernel(name, phase, flops, moved_bytes))
 
     def _log(self, step: Step) -> None:
         self._ledger.settle()

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from mplearn.performance.timeline import Sample, Span, Timeline
+from mplearn.performance.spans import Sample, Span
 
 Record = dict[str, Any]
 
 
-def chrome_trace(timeline: Timeline) -> Record:
+def chrome_trace(
+    spans: Sequence[Sequence[Span]], memory: Sequence[Sequence[Sample]], gpu: str, about: Record
+) -> Record:
     records: list[Record] = []
-    for rank, (spans, memory) in enumerate(zip(timeline.spans, timeline.memory)):
-        name = f"rank {rank} (predicted, {timeline.hardware.name})"
+    for rank in range(len(spans)):
+        name = f"rank {rank} (predicted, {gpu})"
         of_rank = [
             {"ph": "M", "name": "process_name", "args": {"name": name}},
             {"ph": "M", "name": "process_sort_index", "args": {"sort_index": rank}},
-            *_slices(spans),
-            *_counters(memory),
+            *_slices(spans[rank]),
+            *_counters(memory[rank]),
         ]
         records += [{"pid": rank + 1, "tid": 0} | record for record in of_rank]  # 0 is reserved
-    about = {"summary": timeline.summary(), "notes": list(timeline.notes)}
     return {"traceEvents": records, "displayTimeUnit": "ms", "otherData": about}
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mplearn.errors import UsageError
-from mplearn.performance.timeline import Span
+from mplearn.performance.spans import Span
 
 _Event = dict[str, Any]  # in Chrome's trace format, with "ts" and "dur" in microseconds
 

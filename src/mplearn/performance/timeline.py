@@ -5,34 +5,15 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from mplearn.errors import UsageError
 from mplearn.performance.hardware import Hardware
 from mplearn.performance.perfetto import chrome_trace
+from mplearn.performance.spans import Sample, Span
 from mplearn.wording import count, format_bytes, format_numbers, paragraph, table
 
 _KINDS = ("compute", "communication", "waiting")
 _SHOWN_ROWS = 8
-
-
-class Span(NamedTuple):
-    """A rank either computes or waits. Its communication runs beside both."""
-
-    kind: str  # "compute", "communication" or "waiting"
-    start: float  # seconds
-    end: float
-    name: str  # the kernel, or the call that runs or is waited for
-    phase: str  # "forward" or "backward"
-    line: str = ""  # where the call was made
-
-
-class Sample(NamedTuple):
-    """A rank's memory from `time` on."""
-
-    time: float
-    live: int
-    saved: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,7 +46,8 @@ class Timeline:
         """Write Chrome's trace format, which ui.perfetto.dev and chrome://tracing open."""
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f'Pass to_perfetto a path, such as "trace.json", not {path!r:.40}.')
-        text = json.dumps(chrome_trace(self))
+        about = {"summary": self.summary(), "notes": list(self.notes)}
+        text = json.dumps(chrome_trace(self.spans, self.memory, self.hardware.name, about))
         try:
             with open(path, "w", encoding="utf-8") as file:
                 file.write(text)
@@ -85,12 +67,6 @@ class Timeline:
         if left_out := sum(map(len, list(alike.values())[_SHOWN_ROWS:])):
             lines.append(f"  ... and {count(left_out, 'more rank')}")
         return paragraph("\n".join([*lines, *self.notes]))
-
-    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        from mplearn.viz.timeline import draw_timeline
-
-        data, metadata = draw_timeline(self)._repr_mimebundle_()
-        return data | {"text/plain": repr(self)}, metadata
 
 
 def format_seconds(seconds: float) -> str:

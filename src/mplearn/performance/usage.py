@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mplearn.wording import format_bytes
 
 
-class Operation(NamedTuple):
+class Kernel(NamedTuple):
     """One kernel's work."""
 
     name: str
@@ -17,7 +17,7 @@ class Operation(NamedTuple):
     moved_bytes: int  # read from memory and written to it
 
 
-class Memory(NamedTuple):
+class MemoryLevel(NamedTuple):
     """The bytes in use from here on."""
 
     live: int
@@ -32,7 +32,8 @@ class Waited(NamedTuple):
     call: int
 
 
-Step = Operation | Memory | Started | Waited
+Operation, Memory = Kernel, MemoryLevel  # the former names
+Step = Kernel | MemoryLevel | Started | Waited
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,8 +46,8 @@ class Usage:
 
     @classmethod
     def _of(cls, steps: tuple[Step, ...]) -> Usage:
-        operations = [step for step in steps if isinstance(step, Operation)]
-        levels = [step for step in steps if isinstance(step, Memory)]
+        operations = [step for step in steps if isinstance(step, Kernel)]
+        levels = [step for step in steps if isinstance(step, MemoryLevel)]
         return cls(
             sum(operation.flops for operation in operations if operation.phase == "forward"),
             sum(operation.flops for operation in operations if operation.phase == "backward"),
@@ -62,7 +63,7 @@ class Usage:
     @property
     def live_bytes(self) -> list[int]:
         """The bytes in use at the start, and after each change."""
-        return [step.live for step in self._steps if isinstance(step, Memory)]
+        return [step.live for step in self._steps if isinstance(step, MemoryLevel)]
 
     def __repr__(self) -> str:
         return (

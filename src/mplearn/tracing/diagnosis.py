@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from mplearn.errors import DeadlockError
 from mplearn.tracing.events import Event
-from mplearn.tracing.hang_summary import Scene, scene_of
+from mplearn.tracing.hang_summary import HangSummary, summarize_hang
 from mplearn.tracing.locations import Location
 from mplearn.wording import count, format_group, format_ranks, paragraph, table
 
@@ -17,6 +17,33 @@ Histories = Sequence[Sequence[Event]]  # each rank's events so far
 _LISTED_ONE_BY_ONE = 4
 _SHOWN_ROWS = 12
 _LOOK_AHEAD = 64  # how many calls one rank may have skipped, for `parting` to notice
+
+_SAME_COLLECTIVES = (
+    "Every member of a group must make the same collective calls. Look for one that only "
+    "some ranks reach, an early return, or a loop whose length depends on the rank's data."
+)
+# By `DeadlockError.cause`.
+FIXES = {
+    "tag_mismatch": (
+        "A send only meets a receive with the same tag. Drop the tags: NCCL ignores them."
+    ),
+    "group_order": "These calls are on different groups. Use the groups in one order on every rank.",
+    "p2p_cycle": (
+        "A send finishes only when its receive has started, and the other way round. Put "
+        "transfers that must progress together in one dist.batch_isend_irecv, or let some ranks "
+        "send first while their partners receive first."
+    ),
+    "p2p_against_collective": (
+        "Either the transfer has no partner, as when one side's loop runs longer than the other's, or "
+        "the two sides make the same calls in different orders."
+    ),
+    "unmatched_p2p": (
+        "This {kind} has no partner. Each send needs one receive with the same group and "
+        "tag, and `src` and `dst` are world ranks, also in a subgroup."
+    ),
+    "missing_collective": _SAME_COLLECTIVES,
+    "skipped_collective": _SAME_COLLECTIVES,
+}
 
 
 @dataclass(frozen=True)
@@ -38,24 +65,28 @@ def deadlock(waits: Sequence[Wait], returned: Collection[int], traces: Histories
         headline = f"A call can never finish: {format_ranks(left or returned)} returned without it."
     telling = [w for w in waits if any(rank in returned for rank in w.needs)]
     first = [*telling, *(w for w in waits if w.event.is_transfer), *waits][0]
-    lines += [_tally(first, traces), parting(first.event, traces)]
-    fix = cycle_fix(waits, cycle) if cycle else _missing_call_fix(first.event)
-    fix = _surplus_send_fix(waits, returned, traces) or fix
+    skipped = parting(first.event, traces)
+    lines += [_tally(first, traces), skipped]
+    if fix := _surplus_send_fix(waits, returned, traces):
+        cause = "surplus_send"
+    else:
+        cause = cycle_cause(waits, cycle) if cycle else _missing_call_cause(first.event, skipped)
+        fix = FIXES[cause].format(kind=first.event.kind)
     text = "\n".join([headline, *filter(None, lines), "Fails on: gloo and NCCL.", f"Fix: {fix}"])
-    error = DeadlockError(paragraph(text), tuple(waits), cycle)
-    error._scene = waiting_scene("Stuck here", waits, traces, returned, cycle)
+    error = DeadlockError(paragraph(text), tuple(waits), cycle, cause)
+    error._hang = summarize_waits("Stuck here", waits, traces, returned, cycle)
     return error
 
 
-def waiting_scene(
+def summarize_waits(
     title: str,
     waits: Sequence[Wait],
     traces: Histories,
     returned: Collection[int],
     cycle: Sequence[int],
-) -> Scene:
+) -> HangSummary:
     needs = {wait.event.rank: wait.needs for wait in waits}
-    return scene_of(title, [wait.event for wait in waits], traces, needs, returned, cycle)
+    return summarize_hang(title, [wait.event for wait in waits], traces, needs, returned, cycle)
 
 
 def find_cycle(waits: Sequence[Wait]) -> tuple[int, ...]:
@@ -109,24 +140,19 @@ def call_rows(events: Iterable[Event], describe: Callable[[Event], str]) -> list
     return rows
 
 
-def cycle_fix(waits: Sequence[Wait], cycle: Sequence[int]) -> str:
+def cycle_cause(waits: Sequence[Wait], cycle: Sequence[int]) -> str:
     events = [wait.event for wait in waits if wait.event.rank in cycle]
-    if len({(event.group_key, event.tag) for event in events}) > 1:
-        if len({event.group_key for event in events}) == 1:
-            return (
-                "A send only meets a receive with the same tag. Drop the tags: NCCL ignores them."
-            )
-        return "These calls are on different groups. Use the groups in one order on every rank."
-    if all(event.is_transfer for event in events):
-        return (
-            "A send finishes only when its receive has started, and the other way round. Put "
-            "transfers that must progress together in one dist.batch_isend_irecv, or let some ranks "
-            "send first while their partners receive first."
-        )
-    return (
-        "Either the transfer has no partner, as when one side's loop runs longer than the other's, or "
-        "the two sides make the same calls in different orders."
-    )
+    if len({event.group_key for event in events}) > 1:
+        return "group_order"
+    if len({event.tag for event in events}) > 1:
+        return "tag_mismatch"
+    return "p2p_cycle" if all(event.is_transfer for event in events) else "p2p_against_collective"
+
+
+def _missing_call_cause(event: Event, skipped: str) -> str:
+    if event.is_transfer:
+        return "unmatched_p2p"
+    return "skipped_collective" if skipped else "missing_collective"
 
 
 def _surplus_send_fix(waits: Sequence[Wait], returned: Collection[int], traces: Histories) -> str:
@@ -167,18 +193,6 @@ def _finished_after(
         if after in returned:
             yield after, sum(e.kind == "recv" and e.peer == rank for e in traces[after])
         rank = after
-
-
-def _missing_call_fix(event: Event) -> str:
-    if event.is_transfer:
-        return (
-            f"This {event.kind} has no partner. Each send needs one receive with the same group and "
-            "tag, and `src` and `dst` are world ranks, also in a subgroup."
-        )
-    return (
-        "Every member of a group must make the same collective calls. Look for one that only "
-        "some ranks reach, an early return, or a loop whose length depends on the rank's data."
-    )
 
 
 def _collectives(event: Event, rank: int, traces: Histories) -> list[Event]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from mplearn.tracing import traffic
 from mplearn.tracing.locations import UNKNOWN, Location
 from mplearn.wording import format_bytes, format_group, format_tensor, table
 
@@ -55,7 +54,7 @@ class Event:
     @property
     def sent_bytes(self) -> float:
         """What this rank puts on the wire for this call, if collectives run as rings."""
-        return sum(traffic.transfers(self).values())
+        return sum(_transfers(self).values())
 
     @property
     def is_transfer(self) -> bool:
@@ -113,7 +112,7 @@ class Trace(tuple[tuple[Event, ...], ...]):
         matrix = [[0.0] * len(self) for _ in self]
         for sender, events in enumerate(self):
             for event in events:
-                for receiver, size in traffic.transfers(event).items():
+                for receiver, size in _transfers(event).items():
                     matrix[sender][receiver] += size
         return matrix
 
@@ -135,3 +134,38 @@ class Trace(tuple[tuple[Event, ...], ...]):
         ]
         left_out = len(events) - _SHOWN_EVENTS
         return table(rows, indent="") + (f"\n... and {left_out} more" if left_out > 0 else "")
+
+
+def _transfers(event: Event) -> dict[int, float]:
+    """The bytes that `event`'s rank sends, by receiving world rank, in the textbook algorithms.
+
+    All-reduce, all-gather and reduce-scatter go round a ring of the group's members; broadcast and
+    reduce pass along the same ring once. The rest go directly. A real backend may choose otherwise.
+    """
+    group, n = event.group, len(event.group)
+    me = group.index(event.rank)
+    after = (me + 1) % n
+    if n == 1:
+        return {}
+
+    def all_pieces(shapes: tuple[Shape, ...]) -> int:
+        return sum(map(event.size_of, shapes)) * (n if len(shapes) == 1 else 1)
+
+    match event.kind:
+        case "all_reduce":
+            return {group[after]: 2 * (n - 1) * event.bytes / n}
+        case "all_gather":  # passes on every piece but the next rank's own
+            return {group[after]: all_pieces(event.takes) - event.size_of(event.piece_from(after))}
+        case "reduce_scatter":  # passes on every piece but the one that it keeps
+            return {group[after]: all_pieces(event.gives) - event.size_of(event.piece_for(me))}
+        case "broadcast" if group[after] != event.root:
+            return {group[after]: event.bytes}
+        case "reduce" if event.rank != event.root:
+            return {group[after]: event.bytes}
+        case "gather" if event.root is not None and event.rank != event.root:
+            return {event.root: event.bytes}
+        case "scatter" | "all_to_all" if event.gives:
+            return {group[to]: event.size_of(event.piece_for(to)) for to in range(n) if to != me}
+        case "send" if event.peer is not None and event.peer != event.rank:
+            return {event.peer: event.bytes}
+    return {}

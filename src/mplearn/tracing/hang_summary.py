@@ -19,20 +19,23 @@ class Lane:
 
 
 @dataclass(frozen=True)
-class Scene:
+class HangSummary:
     title: str
     lanes: tuple[Lane, ...]
     left_out: int  # ranks that are involved and not shown
 
 
-def scene_of(
+Scene = HangSummary  # the former name
+
+
+def summarize_hang(
     title: str,
     stuck: Sequence[Event],
     traces: Sequence[Sequence[Event]],
     needs: Mapping[int, tuple[int, ...]] | None = None,
     returned: Collection[int] = (),
     cycle: Sequence[int] = (),
-) -> Scene:
+) -> HangSummary:
     needs = needs or {}
     last: dict[int, Event | None] = {event.rank: event for event in stuck}
     last |= dict.fromkeys(returned)
@@ -47,4 +50,4 @@ def scene_of(
         end = event.index if event and event.index >= 0 else len(traces[rank])
         earlier = tuple(traces[rank][max(0, end - _EARLIER_CALLS) : end])
         lanes.append(Lane(rank, earlier, event, needs.get(rank, ())))
-    return Scene(title, tuple(lanes), len(last) - len(lanes))
+    return HangSummary(title, tuple(lanes), len(last) - len(lanes))

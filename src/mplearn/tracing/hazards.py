@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from mplearn.tracing.events import Event
-from mplearn.tracing.hang_summary import Scene
+from mplearn.tracing.hang_summary import HangSummary
 from mplearn.tracing.locations import Location
 from mplearn.wording import format_ranks, paragraph
 
@@ -19,7 +19,11 @@ class Hazard:
     message: str
     fails_on: str
     fix: str
-    _scene: Scene | None = field(default=None, repr=False, compare=False)  # of a wait cycle
+    _hang: HangSummary | None = field(default=None, repr=False, compare=False)  # of a wait cycle
+
+    @property
+    def _scene(self) -> HangSummary | None:  # the former name
+        return self._hang
 
     @classmethod
     def at(cls, event: Event, kind: str, message: str, fails_on: str, fix: str) -> Hazard:
@@ -27,7 +31,7 @@ class Hazard:
 
     def __str__(self) -> str:
         where = (
-            [] if self._scene else [f"  {format_ranks(self.ranks)}  {self.location.with_source()}"]
+            [] if self._hang else [f"  {format_ranks(self.ranks)}  {self.location.with_source()}"]
         )
         headline, *details = self.message.split("\n")
         lines = [headline, *where, *details, f"Fails on: {self.fails_on}.", f"Fix: {self.fix}"]

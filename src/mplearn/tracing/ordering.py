@@ -11,13 +11,14 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
 from mplearn.tracing.diagnosis import (
+    FIXES,
     Histories,
     Wait,
-    cycle_fix,
+    cycle_cause,
     find_cycle,
     format_cycle,
+    summarize_waits,
     wait_table,
-    waiting_scene,
 )
 from mplearn.tracing.events import Event, GroupKey
 from mplearn.tracing.hazards import Hazard
@@ -66,8 +67,8 @@ def _queue_cycle(traces: Histories) -> Iterator[Hazard]:
                 f"for one another.\n{wait_table(waits)}\nWait cycle: {format_cycle(cycle)}"
             ),
             fails_on="NCCL, which can hang; gloo passes",
-            fix=cycle_fix(waits, cycle),
-            _scene=waiting_scene("NCCL would be stuck here", waits, traces, (), cycle),
+            fix=FIXES[cycle_cause(waits, cycle)],
+            _hang=summarize_waits("NCCL would be stuck here", waits, traces, (), cycle),
         )
 
 

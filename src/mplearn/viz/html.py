@@ -9,8 +9,8 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from mplearn.performance.usage import format_flops
-from mplearn.tracing.hang_summary import Scene
-from mplearn.viz.scenes import draw_scene
+from mplearn.tracing.hang_summary import HangSummary
+from mplearn.viz.hangs import draw_hang
 from mplearn.viz.tokens import tokens_html
 from mplearn.wording import format_bytes, paragraph
 
@@ -36,7 +36,14 @@ def report_html(report: Report) -> str:
     )
     failed_run = not report.passed and report.findings[0].tensor == "run"
     advice = _pre(paragraph(report.advice())) if failed_run else _prose(report.advice())
-    advice += _drawn(report.findings[0]._scene) if failed_run else ""
+    advice += (
+        _drawn(
+            getattr(report.findings[0], "_hang", None)
+            or getattr(report.findings[0], "_scene", None)
+        )
+        if failed_run
+        else ""
+    )
     strip = tokens_html(*shown) if (shown := report.shown_tokens()) else ""
     body = which + _table(rows) + strip + advice
     return _card(_GOOD if report.passed else _BAD, report.headline(), body)
@@ -57,7 +64,7 @@ def run_html(run: Run) -> str:
     left_out = run.world_size - _SHOWN_RANKS
     body = _table(rows) + (f"<div>... and {left_out} more ranks</div>" if left_out > 0 else "")
     body += "".join(
-        f"<div><b>⚠ Hazard</b></div>{_pre(str(h))}{_drawn(h._scene)}" for h in run.hazards
+        f"<div><b>⚠ Hazard</b></div>{_pre(str(h))}{_drawn(h._hang)}" for h in run.hazards
     )
     return _card(_WARNING if run.hazards else _NEUTRAL, run.summary(), body)
 
@@ -66,10 +73,10 @@ def error_html(error: BaseException) -> str:
     return _card(_BAD, f"{type(error).__name__} (expected)", _pre(str(error)))
 
 
-def _drawn(scene: Scene | None) -> str:
-    if scene is None:
+def _drawn(hang: HangSummary | None) -> str:
+    if hang is None:
         return ""
-    picture = draw_scene(scene)
+    picture = draw_hang(hang)
     source = f"data:image/png;base64,{base64.b64encode(picture.png()).decode()}"
     return (
         f'<img src="{source}" width="{picture.screen_width()}" alt="{escape(picture.description)}">'

@@ -11,9 +11,8 @@ from typing import Any
 from IPython.display import display
 
 from mplearn.errors import CheckFailed, Error
-from mplearn.tracing.hang_summary import Scene
+from mplearn.viz.hangs import draw_hang
 from mplearn.viz.html import error_html
-from mplearn.viz.scenes import draw_scene
 
 
 @contextlib.contextmanager
@@ -25,14 +24,15 @@ def expect(kind: type[BaseException]) -> Iterator[None]:
         if not isinstance(error, CheckFailed):  # which has shown its report already
             text = f"{type(error).__name__}: {error}"
             display({"text/plain": text, "text/html": error_html(error)}, raw=True)
-            if isinstance(error, Error) and error._scene:
-                show_scene(error._scene)
+            if isinstance(error, Error):
+                show_hang(error)
     else:
         raise AssertionError(f"This block was expected to raise {kind.__name__}, and it did not.")
 
 
-def show_scene(scene: Scene) -> None:
-    display(draw_scene(scene))
+def show_hang(error: Error) -> None:
+    if error._hang:
+        display(draw_hang(error._hang))
 
 
 def show_source(*objects: Any) -> None:

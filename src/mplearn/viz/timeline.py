@@ -12,7 +12,8 @@ from matplotlib.patches import Patch
 
 from mplearn.errors import UsageError
 from mplearn.performance import Timeline
-from mplearn.performance.timeline import Sample, Span, time_unit
+from mplearn.performance.spans import Sample, Span
+from mplearn.performance.timeline import time_unit
 from mplearn.viz.style import INK, MUTED, Picture, as_chart, tint
 from mplearn.wording import format_bytes, format_ranks
 

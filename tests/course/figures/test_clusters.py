@@ -8,7 +8,7 @@ import mplearn
 from mplearn.course.figures.clusters import draw_bus, draw_links, draw_profile, draw_streams
 from mplearn.performance import Link
 from mplearn.performance.profiler_files import RecordedStep
-from mplearn.performance.timeline import Span
+from mplearn.performance.spans import Span
 
 
 def test_python_leaves_wait_before_the_all_reduce_ends_only_under_nccl():

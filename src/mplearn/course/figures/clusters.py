@@ -11,7 +11,7 @@ from matplotlib.patches import Patch, Rectangle
 from mplearn.errors import UsageError
 from mplearn.performance import Link, Timeline
 from mplearn.performance.profiler_files import RecordedStep
-from mplearn.performance.timeline import Span
+from mplearn.performance.spans import Span
 from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, as_diagram, rank_colour, tint
 from mplearn.viz.timeline import _COMPUTE_LANE, _LANES, _LOOKS, _bars
 

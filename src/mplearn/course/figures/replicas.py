@@ -9,7 +9,7 @@ from matplotlib.patches import Patch, Rectangle
 
 from mplearn.errors import UsageError
 from mplearn.performance import Timeline
-from mplearn.performance.timeline import Span
+from mplearn.performance.spans import Span
 from mplearn.viz.style import (
     INK,
     MUTED,

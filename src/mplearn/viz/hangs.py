@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch, Rectangle
 
 from mplearn.tracing import Event
-from mplearn.tracing.hang_summary import Lane, Scene
+from mplearn.tracing.hang_summary import HangSummary, Lane
 from mplearn.viz.style import INK, MUTED, Picture, rank_colour, tint
 from mplearn.wording import count, format_tensor
 
@@ -16,24 +16,24 @@ _WIDTH, _LANE = 9.0, 0.62  # inches, which are also the axes' units
 _LABEL, _EARLIER, _LAST, _GAP = 0.75, 1.35, 2.9, 0.06
 
 
-def draw_scene(scene: Scene) -> Picture:
-    columns = max(len(lane.earlier) for lane in scene.lanes)
+def draw_hang(hang: HangSummary) -> Picture:
+    columns = max(len(lane.earlier) for lane in hang.lanes)
     left = _LABEL + columns * (_EARLIER + _GAP)  # of the last call
-    height = _LANE * len(scene.lanes) + 0.75
+    height = _LANE * len(hang.lanes) + 0.75
     width = min(_WIDTH, left + _LAST + 1.1)
-    picture = Picture(width, height, f"{scene.title}, drawn with one row for each rank.")
+    picture = Picture(width, height, f"{hang.title}, drawn with one row for each rank.")
     axes = picture.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height - 0.45, -0.45))
     picture.set_layout_engine("none")
     axes.set_axis_off()
-    axes.text(left, -0.13, scene.title, color=INK, weight="bold", size=10)
+    axes.text(left, -0.13, hang.title, color=INK, weight="bold", size=10)
     if columns:
         axes.text(_LABEL, -0.13, "earlier calls", color=MUTED, size=9)
-    for row, lane in enumerate(scene.lanes):
+    for row, lane in enumerate(hang.lanes):
         _draw_lane(axes, lane, row * _LANE, left)
-    _draw_arrows(axes, scene, left + _LAST)
-    notes = ["An arrow means “waits for”."] * any(lane.needs for lane in scene.lanes)
-    notes += [f"{count(scene.left_out, 'more rank')} not shown."] * bool(scene.left_out)
-    axes.text(_LABEL, len(scene.lanes) * _LANE + 0.14, "  ".join(notes), color=MUTED, size=9)
+    _draw_arrows(axes, hang, left + _LAST)
+    notes = ["An arrow means “waits for”."] * any(lane.needs for lane in hang.lanes)
+    notes += [f"{count(hang.left_out, 'more rank')} not shown."] * bool(hang.left_out)
+    axes.text(_LABEL, len(hang.lanes) * _LANE + 0.14, "  ".join(notes), color=MUTED, size=9)
     return picture
 
 
@@ -72,9 +72,9 @@ def _box(
     )
 
 
-def _draw_arrows(axes: Axes, scene: Scene, right: float) -> None:
-    rows = {lane.rank: row for row, lane in enumerate(scene.lanes)}
-    for lane in scene.lanes:
+def _draw_arrows(axes: Axes, hang: HangSummary, right: float) -> None:
+    rows = {lane.rank: row for row, lane in enumerate(hang.lanes)}
+    for lane in hang.lanes:
         for awaited in [rank for rank in lane.needs if rank in rows][:2]:
             # Arrows leave a box's lower half and arrive at the upper, so that two never coincide.
             start, end = rows[lane.rank] * _LANE + 0.36, rows[awaited] * _LANE + 0.16
