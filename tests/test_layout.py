@@ -50,3 +50,9 @@ def test_an_impossible_layout_is_refused_with_the_nearest(degrees, ranks, reason
 def test_a_bad_flag_is_named(options, phrase):
     with pytest.raises(mplearn.UsageError, match=phrase):
         Layout(**options)
+
+
+def test_the_axes_are_fields_in_the_order_of_the_mesh():
+    layout = Layout(dp=2, tp=3, pp=5, cp=7)
+    assert list(layout.degrees.items()) == [("pp", 5), ("dp", 2), ("cp", 7), ("tp", 3)]
+    assert layout.ranks == 210

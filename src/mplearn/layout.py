@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mplearn.errors import UsageError
 from mplearn.parallel.pipeline.builders import BUILDERS
 
+if TYPE_CHECKING:
+    from mplearn.models.config import GPTConfig
+
+MAX_RANKS = 1024  # in the simulator
 CHUNKS = {name: chunks for name, (_, chunks) in BUILDERS.items()}  # by schedule
 _CHOICES = {
     "cp_method": ("ring", "ulysses"),
@@ -17,7 +21,6 @@ _CHOICES = {
     "schedule": tuple(CHUNKS),
     "recompute": ("none", "selective", "full"),
 }
-_DEGREES = ("dp", "tp", "pp", "cp")
 
 
 @dataclass(frozen=True)
@@ -68,29 +71,70 @@ class Cluster:
         }
 
 
-class Sizes(Protocol):
-    """What a layout needs to know of a model."""
+class Bound(NamedTuple):
+    """A degree can be at most `size`, and may have to divide it."""
 
-    @property
-    def vocab(self) -> int: ...
-    @property
-    def positions(self) -> int: ...  # the length of the sequences that it is trained on
-    @property
-    def heads(self) -> int: ...
-    @property
-    def key_heads(self) -> int | None: ...
-    @property
-    def mlp_hidden(self) -> int | None: ...
-    @property
-    def layers(self) -> int: ...
+    size: int
+    complaint: str
+    must_divide: bool = False
+
+    def allows(self, degree: int) -> bool:
+        return degree <= self.size and not (self.must_divide and self.size % degree)
+
+
+def _pipeline_bounds(layout: Layout, model: GPTConfig, batch: int) -> Iterator[Bound]:
+    complaint = f"The model's {model.layers} layers are too few for {layout.stages} pipeline stages"
+    yield Bound(model.layers // (layout.chunks or 1), complaint)
+
+
+def _data_bounds(layout: Layout, model: GPTConfig, batch: int) -> Iterator[Bound]:
+    yield Bound(batch, f"A batch of {batch} is too small for --dp {layout.dp}")
+
+
+def _context_bounds(layout: Layout, model: GPTConfig, batch: int) -> Iterator[Bound]:
+    if layout.cp_method == "ulysses":
+        kv_heads, named = _kv_heads(model)
+        complaint = f"Ulysses needs --tp × --cp, {layout.tp * layout.cp}, to divide {named}"
+        yield Bound(kv_heads // layout.tp, complaint, must_divide=True)
+    length, inner = model.positions, layout.tp if layout.sequence_parallel else 1
+    complaint = f"A sequence of {length} tokens cannot be cut into {layout.cp * inner} shards"
+    yield Bound(length // inner, complaint)
+
+
+def _tensor_bounds(layout: Layout, model: GPTConfig, batch: int) -> Iterator[Bound]:
+    (kv_heads, named), flag = _kv_heads(model), f"--tp {layout.tp}"
+    yield Bound(kv_heads, f"{flag} does not divide {named}", must_divide=True)
+    fewest = min(model.vocab, model.mlp_hidden or model.vocab)
+    yield Bound(fewest, f"{flag} is more than the {fewest} outputs of one of the model's layers")
+
+
+def _kv_heads(model: GPTConfig) -> tuple[int, str]:
+    count = model.key_heads or model.heads
+    return count, f"the model's {count} {'heads' if count == model.heads else 'KV heads'}"
+
+
+class Axis(NamedTuple):
+    name: str  # of the field of `Layout`, of its flag, and of the mesh's dimension
+    method: str  # the trainer's group has this name
+    shards: str
+    replicates_weights: bool
+    bounds: Callable[[Layout, GPTConfig, int], Iterator[Bound]]  # they may depend on inner axes
+
+
+# The device mesh, outermost first. Inner axes communicate most, so their ranks are neighbours.
+AXES = (
+    Axis("pp", "pipeline", "the layers", False, _pipeline_bounds),
+    Axis("dp", "data", "the batch", True, _data_bounds),
+    Axis("cp", "context", "each sequence", True, _context_bounds),
+    Axis("tp", "tensor", "each layer's weights", False, _tensor_bounds),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The degrees of data, tensor, pipeline and context parallelism, and how each is done.
+    """The degree of each of the `AXES`, and how each method of parallelism is done.
 
-    Ranks are numbered with the tensor group innermost, then context, data and pipeline, so that those
-    which talk most are neighbours. ZeRO shares its state over the data and context ranks together.
+    ZeRO shards its state over all the axes that replicate the weights.
     """
 
     dp: int = 1
@@ -111,7 +155,7 @@ class Layout:
                 raise UsageError(f"{_flag(name)} must be one of {listed}, not {value!r:.40}.")
         if self.chunks is None:
             object.__setattr__(self, "chunks", CHUNKS[self.schedule])
-        for name in (*_DEGREES, "chunks"):
+        for name in (*self.degrees, "chunks"):
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise UsageError(f"--{name} must be a whole number from 1, not {value!r:.40}.")
         if self.schedule in ("1f1b", "interleaved"):
@@ -123,8 +167,13 @@ class Layout:
             )
 
     @property
+    def degrees(self) -> dict[str, int]:
+        """By the axis's name, in the mesh's order."""
+        return {axis.name: getattr(self, axis.name) for axis in AXES}
+
+    @property
     def ranks(self) -> int:
-        return self.dp * self.tp * self.pp * self.cp
+        return math.prod(self.degrees.values())
 
     @property
     def stages(self) -> int:
@@ -139,64 +188,64 @@ class Layout:
                 words.append(_flag(name) if value is True else f"{_flag(name)} {value}")
         return " ".join(words) or "--dp 1"
 
-    def why_not(self, model: Sizes, batch: int) -> str | None:
+    def why_not(self, model: GPTConfig, batch: int) -> str | None:
         """Why this model cannot be trained so, on batches of that many sequences. None if it can."""
-        key_heads = model.key_heads or model.heads
-        heads = f"{key_heads} {'heads' if key_heads == model.heads else 'key heads'}"
-        if key_heads % self.tp:
-            return f"--tp {self.tp} does not divide the model's {heads}"
-        if self.tp > (fewest := min(model.vocab, model.mlp_hidden or model.vocab)):
-            return f"--tp {self.tp} is more than the {fewest} outputs of one of the model's layers"
-        if self.cp_method == "ulysses" and key_heads % (self.tp * self.cp):
-            return f"Ulysses needs --tp × --cp, {self.tp * self.cp}, to divide the model's {heads}"
-        if (pieces := self.cp * (self.tp if self.sequence_parallel else 1)) > model.positions:
-            return f"A sequence of {model.positions} tokens cannot be cut into {pieces} pieces"
-        if self.stages > model.layers:
-            return (
-                f"The model's {model.layers} layers are too few for {self.stages} pipeline stages"
-            )
-        if self.dp > batch:
-            return f"A batch of {batch} is too small for --dp {self.dp}"
+        for axis in reversed(AXES):
+            for bound in axis.bounds(self, model, batch):
+                if not bound.allows(getattr(self, axis.name)):
+                    return bound.complaint
         return None
 
-    def check(self, model: Sizes, batch: int, ranks: int | None = None) -> None:
+    def check(self, model: GPTConfig, batch: int, ranks: int | None = None) -> None:
         """Refuse an impossible layout, or one that is not for `ranks`, and name the nearest that is."""
         reason = self.why_not(model, batch)
         if reason is None and ranks not in (None, self.ranks):
-            reason = f"The layout needs {self.ranks} ranks (dp × tp × pp × cp), not {ranks}"
+            reason = (
+                f"The layout needs {self.ranks} ranks ({' × '.join(self.degrees)}), not {ranks}"
+            )
         if reason is not None:
             nearest = self.nearest(model, batch, ranks)
             if nearest is None:
                 raise UsageError(f"{reason}. No layout of this model and batch has {ranks} ranks.")
             raise UsageError(f"{reason}. The nearest possible layout is: {nearest.flags()}")
 
-    def nearest(self, model: Sizes, batch: int, ranks: int | None = None) -> Layout | None:
-        """The possible layout whose degrees differ least, as ratios. A tie goes to fewer ranks."""
+    def nearest(self, model: GPTConfig, batch: int, ranks: int | None = None) -> Layout | None:
+        """The possible layout whose degrees differ least, as ratios.
+
+        A tie goes to fewer ranks, and then to more replicas.
+        """
         base = self
         if self.stages > model.layers and (self.schedule == "interleaved" or model.layers == 1):
             base = replace(self, schedule="1f1b", chunks=max(1, model.layers // self.pp))
-        candidates = base._repairs(model, batch) if ranks is None else base._with_ranks(ranks)
+        layouts = [base._with(dict.fromkeys(self.degrees, 1))]
+        for axis in reversed(AXES):  # choose one degree after another, from the inside
+            layouts = [
+                inner._with({axis.name: degree})
+                for inner in layouts
+                for degree in _degrees_to_try(
+                    list(axis.bounds(inner, model, batch)),
+                    getattr(self, axis.name),
+                    ranks and ranks // inner.ranks,
+                )
+            ]
 
-        def distance(other: Layout) -> tuple[float, int]:
-            ratios = (getattr(other, name) / getattr(self, name) for name in _DEGREES)
-            return round(sum(abs(math.log(ratio)) for ratio in ratios), 9), other.ranks
+        def distance(other: Layout) -> tuple[float, int, int]:
+            pairs = zip(self.degrees.values(), other.degrees.values())
+            gaps = (abs(math.log(a) - math.log(b)) for a, b in pairs)
+            return round(sum(gaps), 9), other.ranks, -other.dp
 
-        possible = (other for other in candidates if other.why_not(model, batch) is None)
-        return min(possible, key=distance, default=None)
+        return min((x for x in layouts if ranks in (None, x.ranks)), key=distance, default=None)
 
-    def _repairs(self, model: Sizes, batch: int) -> Iterator[Layout]:
-        dp, pp = min(self.dp, batch), min(self.pp, model.layers // (self.chunks or 1))
-        heads = divisors(model.key_heads or model.heads)
-        for tp in heads:
-            longest = model.positions // (tp if self.sequence_parallel else 1)
-            for cp in (*heads, max(1, min(self.cp, longest))):
-                yield replace(self, dp=dp, tp=tp, pp=pp, cp=cp)
+    def _with(self, degrees: dict[str, Any]) -> Layout:
+        return replace(self, **degrees)
 
-    def _with_ranks(self, ranks: int) -> Iterator[Layout]:
-        for tp in divisors(ranks):
-            for pp in divisors(ranks // tp):
-                for cp in divisors(ranks // tp // pp):
-                    yield replace(self, dp=ranks // tp // pp // cp, tp=tp, pp=pp, cp=cp)
+
+def _degrees_to_try(bounds: list[Bound], wanted: int, ranks_left: int | None) -> list[int]:
+    if whole := ranks_left or next((b.size for b in bounds if b.must_divide), None):
+        degrees = divisors(whole)
+    else:
+        degrees = [min(wanted, *(bound.size for bound in bounds))]
+    return [d for d in degrees if d > 0 and all(bound.allows(d) for bound in bounds)]
 
 
 def divisors(number: int) -> list[int]:
