@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from .communication import sum_over_ranks
+from .collectives import sum_over_ranks
 from .modules import distinct, parallel_modules, redundant_copies, sharding_groups
 from .shards import Group, ranks_of
 

@@ -1,4 +1,4 @@
-"""Which piece of a tensor belongs to which rank."""
+"""Which shard of a tensor belongs to which rank."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ IGNORE_INDEX = -100  # the target that torch's cross-entropy leaves out, such as
 
 
 def rank_and_size(group: Group) -> tuple[int, int]:
-    """This rank's place in the group, and the number of members."""
+    """This rank's number within the group, and the group's size."""
     rank = dist.get_rank(group)
     if rank < 0:
         raise ValueError(f"Rank {dist.get_rank()} is not in this group. Only members may use it.")
@@ -34,7 +34,7 @@ def shard_range(size: int, group: Group = None) -> range:
 
 
 def take_shard(whole: Tensor, dim: int, group: Group = None) -> Tensor:
-    """This rank's piece of `whole`, as a copy: a view would keep all of `whole` in memory."""
+    """This rank's shard of `whole`, as a copy: a view would keep all of `whole` in memory."""
     mine = shard_range(whole.size(dim), group)
     return whole.narrow(dim, mine.start, len(mine)).clone(memory_format=torch.contiguous_format)
 
