@@ -1,11 +1,11 @@
 import importlib.util
 import os
 import subprocess
-import sys
 
 import pytest
 
 from mplearn.launch.backends import SHARED_GPU_NOTE, gpu_count, python_environment, why_not_nccl
+from tests.warm.plugin import warm_python
 
 os.environ["MPLEARN_NO_PROGRESS"] = "1"  # the tests' answers are not the learner's
 
@@ -83,11 +83,11 @@ def on_backend(request, nccl):
 
 @pytest.fixture
 def cli(tmp_path):
-    """Runs the real command, in an empty folder."""
+    """Runs the command in a process of its own, in an empty folder. torch is imported already."""
 
     def run(*arguments, **options):
         return subprocess.run(
-            [sys.executable, "-m", "mplearn", *map(os.fspath, arguments)],
+            [warm_python(), "-m", "mplearn", *map(os.fspath, arguments)],
             **{"cwd": tmp_path, "env": python_environment(), **options},
             capture_output=True,
             text=True,

@@ -21,3 +21,9 @@ def code_of(name):
     if name.endswith(".py"):
         return [text]
     return ["".join(c["source"]) for c in json.loads(text)["cells"] if c["cell_type"] == "code"]
+
+
+def unpack(name, folder):
+    with zipfile.ZipFile(FOLDER / name) as archive:
+        archive.extractall(folder)
+    return folder

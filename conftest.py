@@ -1,0 +1,1 @@
+pytest_plugins = ["tests.warm.plugin"]  # here, since the notebooks are tested too
