@@ -39,18 +39,18 @@ def test_the_defaults_learn_the_digits(alone):
 
 def test_it_imports_nothing_that_only_notebooks_need(alone):
     imported = {line.rpartition("|")[2].strip() for line in alone.stderr.splitlines()}
-    assert "mplearn.training" in imported
+    assert "mplearn.datasets" in imported
     assert not imported & {"matplotlib", "IPython", "ipywidgets", "nbformat"}
 
 
 @pytest.mark.parametrize("ranks", [3, *(pytest.param(n, marks=pytest.mark.full) for n in (2, 4))])
-def test_the_losses_do_not_depend_on_the_number_of_ranks(alone, ranks):
+def test_the_losses_do_not_depend_on_the_number_of_ranks(alone, ranks, warm):
     first, *others = mplearn.torchrun(SCRIPT, ranks, backend="gloo")
     assert losses(first) == pytest.approx(losses(alone.stdout), abs=2e-4)
     assert not any(others)
 
 
-def test_a_bad_file_is_reported_once(tmp_path, capsys):
+def test_a_bad_file_is_reported_once(tmp_path, capsys, warm):
     (tmp_path / "bad.csv").write_text("0,9,0,4,1\n0,x,3,0,2\n")
     with pytest.raises(mplearn.RankError, match="status 2") as failure:
         mplearn.torchrun(SCRIPT, 2, ["--data", tmp_path / "bad.csv"], backend="gloo")
@@ -59,7 +59,7 @@ def test_a_bad_file_is_reported_once(tmp_path, capsys):
     assert len((printed.out + printed.err).strip().splitlines()) == 1
 
 
-def test_a_tiny_file_trains_with_nothing_held_out(tmp_path):
+def test_a_tiny_file_trains_with_nothing_held_out(tmp_path, warm):
     (tmp_path / "tiny.csv").write_text("a;b;c;label\n0;0,5;1;3\n1;0,5;0;8\n")
     done = python(SCRIPT, "--data", tmp_path / "tiny.csv")
     assert done.returncode == 0, done.stderr

@@ -34,7 +34,7 @@ def lesson(tmp_path, source):
     return path
 
 
-def test_refresh_keeps_a_widgets_still_and_names_lines_by_cell(tmp_path):
+def test_refresh_keeps_a_widgets_still_and_names_lines_by_cell(tmp_path, warm):
     source = """\
 import torch.distributed as dist, mplearn
 from mplearn.viz.style import Picture
@@ -50,7 +50,7 @@ mplearn.viz.explore(lambda n: Picture(n, 1, "blank"), n=[1, 2])"""
 
 
 @pytest.mark.parametrize("source", ["1 / 0", "import os; print(os.getcwd())"])
-def test_a_lesson_that_fails_or_shows_a_local_path_is_left_as_it_was(source, tmp_path):
+def test_a_lesson_that_fails_or_shows_a_local_path_is_left_as_it_was(source, tmp_path, warm):
     path = lesson(tmp_path, source)
     before = path.read_bytes()
     with pytest.raises(mplearn.Error, match="left as it was"):
