@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 import mplearn
 from mplearn.checking import Budget
 from mplearn.checking.judging.budgets import overspending
-from mplearn.checking.running.trial import Observation
+from mplearn.checking.running.ranks import Observation
 from mplearn.parallel import ParallelMLP
 from mplearn.tracing import Trace
 

@@ -12,7 +12,7 @@ from mplearn.checking.experiment import Experiment, Setting
 from mplearn.checking.judging.budgets import Budget
 from mplearn.checking.layouts import Layout
 from mplearn.checking.report import Case, Report
-from mplearn.checking.running.steps import OnModule
+from mplearn.checking.running.optimizer_steps import OnModule
 from mplearn.errors import UsageError
 from mplearn.launch.backends import check_world_size
 from mplearn.launch.running import DEFAULT_TIMEOUT

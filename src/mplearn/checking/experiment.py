@@ -11,20 +11,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import Partial, Replicate
 
-from mplearn.checking.explaining.diagnosing import diagnosed
+from mplearn.checking.explaining.search import diagnosed
 from mplearn.checking.explaining.warm_up import one_send_too_many
 from mplearn.checking.judging import budgets
 from mplearn.checking.judging.budgets import Budget
 from mplearn.checking.judging.dropout import DROPOUT, dropout_findings, reference_masks
 from mplearn.checking.judging.evidence import Evidence
-from mplearn.checking.judging.judge import Judge
+from mplearn.checking.judging.first_pass import PassJudge
 from mplearn.checking.judging.ownership import Ownership
 from mplearn.checking.judging.updates import StepJudge
 from mplearn.checking.layouts import Layout, check_layout, distribute
 from mplearn.checking.report import Case, Finding, case_label
+from mplearn.checking.running.optimizer_steps import OnModule, StepRecord, TrainingLoop
+from mplearn.checking.running.ranks import Observation, Trial
 from mplearn.checking.running.reference import Reference, upstream_gradient
-from mplearn.checking.running.steps import OnModule, Recipe, Step
-from mplearn.checking.running.trial import Observation, Trial
 from mplearn.errors import DeadlockError, MismatchError, RankError, UsageError
 from mplearn.launch.result import Run
 from mplearn.launch.running import DEFAULT_TIMEOUT, run
@@ -118,7 +118,7 @@ class Experiment:
     reference_before_step: OnModule | None = None
     dropout: bool = False
     _references: dict[int, Reference] = field(default_factory=dict, init=False)  # by seed
-    _trained: dict[int, list[Step]] = field(default_factory=dict, init=False)  # by seed
+    _trained: dict[int, list[StepRecord]] = field(default_factory=dict, init=False)  # by seed
 
     def __post_init__(self) -> None:
         for name in ("optimizer", "before_step", "reference_optimizer", "reference_before_step"):
@@ -148,7 +148,7 @@ class Experiment:
             distribute(*pair, len(members), generator) for pair in zip(reference.inputs, layouts)
         ]
         outputs = [reference.output]
-        if one_device := self._one_device_recipe():
+        if one_device := self._one_device_loop():
             if setting.seed not in self._trained:
                 self._trained[setting.seed] = one_device.train(reference)
             outputs = [s.output for s in self._trained[setting.seed] if s.output is not None]
@@ -162,7 +162,7 @@ class Experiment:
             self.after_backward,
             self.off_limits,
             reference.set_mode,
-            Recipe(self.optimizer, self.before_step, self.steps) if self.optimizer else None,
+            TrainingLoop(self.optimizer, self.before_step, self.steps) if self.optimizer else None,
         )
         seen, trace, findings = setting.observe(trial, members, budget.peak_bytes is not None)
         if not seen:
@@ -177,9 +177,9 @@ class Experiment:
             self.output,
             trace,
             bool(self.step),
-            probe=lambda: setting.observe(replace(trial, probe=True, recipe=None), members)[0],
+            probe=lambda: setting.observe(replace(trial, probe=True, loop=None), members)[0],
         )
-        judge = Judge(evidence)
+        judge = PassJudge(evidence)
         wrong, checked, notes = judge.findings(), judge.checked(), []
         if one_device:
             steps = StepJudge(
@@ -209,10 +209,10 @@ class Experiment:
             notes,
         )
 
-    def _one_device_recipe(self) -> Recipe | None:
+    def _one_device_loop(self) -> TrainingLoop | None:
         optimizer = self.reference_optimizer or self.optimizer
         before_step = self.reference_before_step or self.before_step
-        return Recipe(optimizer, before_step, self.steps) if optimizer else None
+        return TrainingLoop(optimizer, before_step, self.steps) if optimizer else None
 
     def _with_dropout(
         self, trial: Trial, setting: Setting, plain: Evidence
@@ -223,7 +223,7 @@ class Experiment:
             trial,
             module=reference.twin().train(),
             set_mode=nn.Module.train,
-            recipe=None,
+            loop=None,
             watch_masks=True,
         )
         # What only the optimizer sums differs between ranks with or without dropout.
@@ -235,7 +235,7 @@ class Experiment:
                 return findings
             ownership = Ownership(reference, seen)
             evidence = replace(plain, seen=seen, ownership=ownership, trace=trace, comparisons={})
-            for name in unsummed & Judge(evidence).comparisons().keys():
+            for name in unsummed & PassJudge(evidence).comparisons().keys():
                 del evidence.comparisons[name]
             return [*findings, *dropout_findings(evidence, whole)]
 

@@ -11,6 +11,7 @@ from mplearn.tracing.hang_summary import Scene
 from mplearn.wording import count, format_list, format_ranks, paragraph, table
 
 RIGHT = "right"
+UNKNOWN = "unknown"  # the cause, where the evidence supports none
 
 _SHOWN_ROWS = 10
 
@@ -44,6 +45,7 @@ class Finding:
     _scene: Scene | None = field(default=None, repr=False, compare=False)
     tokens: TokenMap | None = field(default=None, repr=False)  # where a split sequence is wrong
     departure: Departure | None = field(default=None, repr=False)  # only on the first finding
+    cause: str = field(default=UNKNOWN, kw_only=True)  # the mistake, as docs/causes.md names it
 
     @property
     def message(self) -> str:

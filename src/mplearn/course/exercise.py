@@ -14,12 +14,12 @@ from torch import Tensor
 from mplearn.checking.comparing import Setting, members_of
 from mplearn.checking.judging import budgets
 from mplearn.checking.judging.budgets import Budget
-from mplearn.checking.judging.explanations import Comparison, Explanation, explain_output
-from mplearn.checking.judging.judge import changed_input
+from mplearn.checking.judging.error_patterns import Comparison, Explanation, explain_output
+from mplearn.checking.judging.first_pass import changed_input
 from mplearn.checking.judging.ownership import Claim, positions
 from mplearn.checking.report import Case, Finding, InterfaceError, case_label
+from mplearn.checking.running.ranks import Observation, join, watching
 from mplearn.checking.running.reference import copies, differ
-from mplearn.checking.running.trial import Observation, join, watching
 from mplearn.course.advice import Adviser
 from mplearn.launch import device
 
@@ -27,20 +27,6 @@ ELEMENT = torch.float64.itemsize  # checks run in float64
 
 # Three ranks first: there a factor of n cannot be mistaken for n - 1 or for 2.
 GROUPS = (members_of(3), members_of(2), members_of(4), members_of(3, subgroup=True))
-
-# Finished versions, by the modules that hold them.
-PARALLEL_LAYERS = (
-    "mplearn.parallel.tensor",
-    "mplearn.parallel.clipping",
-    "mplearn.models.parallelizing",
-    "mplearn.models.parts",
-    "torch.distributed.tensor.parallel.api",
-)
-PARALLEL_COLLECTIVES = (
-    "mplearn.parallel.collectives",
-    "mplearn.parallel.communication",
-    "torch.distributed.nn.functional",
-)
 
 
 @dataclass(frozen=True, kw_only=True)

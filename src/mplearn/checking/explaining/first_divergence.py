@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Partial
 
-from mplearn.checking.explaining.intermediates import Numbers, Verdict, one_devices_numbers
+from mplearn.checking.explaining.intermediates import Match, Numbers, one_devices_numbers
 from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.report import Departure, Finding
-from mplearn.checking.running.probes import Call, Recording
+from mplearn.checking.running.probes import ModuleCall, Recording
 from mplearn.wording import format_ranks
 
-_GOOD = {Verdict.RIGHT, Verdict.TERM}
-_BAD = {Verdict.PIECE, Verdict.FOREIGN}
+_GOOD = {Match.RIGHT, Match.TERM}
+_BAD = {Match.PIECE, Match.FOREIGN}
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ class _Passage:
     """One call of a submodule on one rank, seen in the direction in which the values flow."""
 
     member: int
-    call: Call
+    call: ModuleCall
     turn: int  # a child's comes before its parent's
-    given: set[Verdict]
-    gives: set[Verdict]
+    given: set[Match]
+    gives: set[Match]
 
 
 def first_departure(evidence: Evidence, lead: Finding) -> Departure | None:
@@ -80,7 +80,7 @@ def _passages(evidence: Evidence, numbers: Numbers, backward: bool) -> Iterator[
         verdicts = {place: v for (m, place), v in zip(places, judged) if m == member}
         for place in _vouched_for(recording, verdicts, backward):
             if verdicts.get(place) in _BAD:
-                verdicts[place] = Verdict.UNSURE
+                verdicts[place] = Match.UNSURE
         for call in recording.calls:
             given, gives = (
                 {verdicts[place] for place in side if place in verdicts}
@@ -97,7 +97,7 @@ def _groups(evidence: Evidence) -> set[tuple[int, ...]]:
     return {tuple(members[rank] for rank in group if rank in members) for group in groups}
 
 
-def _vouched_for(recording: Recording, verdicts: dict[int, Verdict], backward: bool) -> set[int]:
+def _vouched_for(recording: Recording, verdicts: dict[int, Match], backward: bool) -> set[int]:
     """The values from which a right one is computed."""
     good = {place for place, verdict in verdicts.items() if verdict in _GOOD}
     values = list(enumerate(recording.values))
@@ -139,7 +139,7 @@ def _described(
 ) -> Departure:
     # Where one piece is wrong, the right ones are incomplete too. Name the wrong one.
     alike = [p for p in suspects if p.call.module == first.call.module]
-    if foreign := [p for p in alike if Verdict.FOREIGN in p.gives]:
+    if foreign := [p for p in alike if Match.FOREIGN in p.gives]:
         first, alike = min(foreign, key=lambda p: p.turn), foreign
     ranks = [evidence.seen[p.member].rank for p in alike if p.call.number == first.call.number]
     gives, given = "output", "input"
@@ -147,14 +147,14 @@ def _described(
         gives, given = "input's gradient", "output's gradient"
     text = f"{_name(evidence, first)} is the first submodule whose {gives} departs from one "
     text += f"device's, on {format_ranks(ranks)}."
-    if Verdict.FOREIGN not in first.gives:
+    if Match.FOREIGN not in first.gives:
         text += " Its values all occur in the right tensor, but some of that tensor is on no rank."
     if first.given & _BAD:
         text += f" Its {given} is wrong already, so look at the code that comes "
         text += f"{'after' if backward else 'before'} it in forward."
-    elif Verdict.TERM in first.given:
+    elif Match.TERM in first.given:
         text += f" Its {given} is partial: the ranks' terms add up to one device's."
-    elif first.given == {Verdict.RIGHT}:
+    elif first.given == {Match.RIGHT}:
         text += f" Its {given} still has the right values."
     inside = [
         p
@@ -164,7 +164,7 @@ def _described(
     ]
     if inside and not first.given & _BAD:
         last = max(inside, key=lambda p: p.turn)
-        how = "partial, and adds up" if Verdict.TERM in last.gives else "right"
+        how = "partial, and adds up" if Match.TERM in last.gives else "right"
         text += f" Inside it, `{last.call.module}` is the last whose {gives} is {how}."
     phase = "backward" if backward else "forward"
     return Departure(first.call.module, phase, first.call.number, tuple(ranks), text)
@@ -182,7 +182,7 @@ def _own_parameter(evidence: Evidence, lead: Finding, passages: list[_Passage]) 
     if not holders:
         return None
     first = max(holders, key=lambda p: p.call.module.count("."))
-    if any(p.given != {Verdict.RIGHT} for p in holders if p.call.module == first.call.module):
+    if any(p.given != {Match.RIGHT} for p in holders if p.call.module == first.call.module):
         return None
     text = (
         f"{_name(evidence, first, with_call=False)} is the first submodule with a wrong gradient. "

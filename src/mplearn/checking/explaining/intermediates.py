@@ -29,7 +29,7 @@ _TIGHT = 1e-10  # of a tensor's largest value: what summing in another order can
 _FEWEST = 3  # a tensor with fewer distinct numbers, such as a mask or a local loss, says nothing
 
 
-class Verdict(Enum):
+class Match(Enum):
     RIGHT = auto()  # whole, or a piece of a tensor whose other pieces are right too
     TERM = auto()  # right once it is summed over ranks
     UNSURE = auto()  # too plain to judge, or padded with numbers that one device lacks
@@ -91,7 +91,7 @@ class Numbers:
         self._sorted, places = torch.cat(list(tensors)).unique(return_inverse=True)
         self._tensors = places.split([len(tensor) for tensor in tensors])
 
-    def judge(self, candidates: Sequence[Sequence[Tensor]]) -> list[Verdict]:
+    def judge(self, candidates: Sequence[Sequence[Tensor]]) -> list[Match]:
         """For each value, from its own tensor and then the sums over ranks of which it is a term."""
         spans = [[self._find(tensor) for tensor in ways] for ways in candidates]
         changes = torch.zeros(len(self._sorted) + 1, dtype=torch.long)
@@ -105,22 +105,22 @@ class Numbers:
                 complete[places + 1] = 1
         complete_before = complete.cumsum(0)
 
-        def verdict(start: Tensor, end: Tensor) -> Verdict:
+        def verdict(start: Tensor, end: Tensor) -> Match:
             found, whole = end > start, complete_before[end] > complete_before[start]
             if len(found) < _FEWEST:
-                return Verdict.UNSURE
+                return Match.UNSURE
             if found.all():
-                return Verdict.RIGHT if whole.all() else Verdict.PIECE
+                return Match.RIGHT if whole.all() else Match.PIECE
             padded = 4 * whole.sum() > len(found) and whole.equal(found)
-            return Verdict.UNSURE if padded else Verdict.FOREIGN
+            return Match.UNSURE if padded else Match.FOREIGN
 
         verdicts = []
         for (tensor, *_), (own, *sums) in zip(candidates, spans):
             alone, summed = verdict(*own), [verdict(*span) for span in sums]
             if tensor.isnan().any():
-                alone = Verdict.FOREIGN
-            elif alone != Verdict.RIGHT and Verdict.RIGHT in summed:
-                alone = Verdict.TERM
+                alone = Match.FOREIGN
+            elif alone != Match.RIGHT and Match.RIGHT in summed:
+                alone = Match.TERM
             verdicts.append(alone)
         return verdicts
 

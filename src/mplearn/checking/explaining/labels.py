@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mplearn.checking.explaining.cuts import Cut, marked, possible_cuts
+from mplearn.checking.explaining.sequence_shards import Cut, marked, possible_cuts
 from mplearn.checking.explaining.vocabulary import cross_entropy_arguments
 from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.report import Finding

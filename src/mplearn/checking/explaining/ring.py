@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mplearn.checking.explaining.cuts import Cut, declared_cut
+from mplearn.checking.explaining.sequence_shards import Cut, declared_cut
 from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.report import Finding
 from mplearn.checking.running.reference import upstream_gradient

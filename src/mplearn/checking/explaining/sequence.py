@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mplearn.checking.explaining.cuts import Cut, declared_cut, possible_cuts, token_map
+from mplearn.checking.explaining.sequence_shards import Cut, declared_cut, possible_cuts, token_map
+from mplearn.checking.judging.error_patterns import UNEXPLAINED
 from mplearn.checking.judging.evidence import Evidence
-from mplearn.checking.judging.explanations import UNEXPLAINED
 from mplearn.checking.report import Finding
 from mplearn.checking.token_map import TokenMap
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from mplearn.checking.explaining.cuts import declared_cut
+from mplearn.checking.explaining.sequence_shards import declared_cut
 from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.report import Finding
 from mplearn.checking.running.reference import as_leaves, copies, like_a_rank, upstream_gradient

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Shard
 
+from mplearn.checking.judging.error_patterns import common_factor
 from mplearn.checking.judging.evidence import Evidence
-from mplearn.checking.judging.explanations import common_factor
 from mplearn.checking.judging.tensor_diff import Comparison
 from mplearn.checking.layouts import Indexed, piece
 from mplearn.checking.report import Finding
+from mplearn.checking.running.optimizer_steps import joined
 from mplearn.checking.running.reference import Reference, copies, like_a_rank
-from mplearn.checking.running.steps import joined
+from mplearn.parallel.shards import IGNORE_INDEX
 
-IGNORED = -100  # the label that cross-entropy skips
 _MOST_GUESSED, _MOST_PIECES, _SHOWN_WEIGHTS = 8, 64, 8
 _BY_TOKENS = (
     "Sum the tokens' losses in each piece, and divide by the number of tokens that count in the "
@@ -48,7 +48,7 @@ def scaled_loss(evidence: Evidence, lead: Finding) -> Finding | None:
         said += f" is the number of microbatches ({shown[count]})."
     elif is_ranks:
         return None
-    elif any(count == int((labels != IGNORED).sum()) for labels in integers) or count == batch:
+    elif any(count == int((labels != IGNORE_INDEX).sum()) for labels in integers) or count == batch:
         said += f" is the number of {'rows' if count == batch else 'tokens'} in the batch."
         advice = "One side takes the sum over the batch, and the other its mean."
     elif evidence.has_step and not shown and batch % count == 0:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from mplearn.checking.report import Finding
-from mplearn.checking.running.trial import Observation
+from mplearn.checking.running.ranks import Observation
 from mplearn.errors import UsageError
 from mplearn.tracing import Event, Trace
 from mplearn.wording import count, format_bytes

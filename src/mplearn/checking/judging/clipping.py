@@ -11,7 +11,7 @@ from torch import Tensor
 from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.judging.ownership import Claim
 from mplearn.checking.judging.tensor_diff import Explanation, format_by_rank, largest
-from mplearn.checking.running.steps import Recipe, Step, joined
+from mplearn.checking.running.optimizer_steps import StepRecord, TrainingLoop, joined
 
 _NEAR = 1e-4  # wide enough for the 1e-6 that clipping adds to a norm
 _RULE = (
@@ -21,7 +21,11 @@ _RULE = (
 
 
 def explain_clipping(
-    evidence: Evidence, recipe: Recipe, step: Step, before: Sequence[Claim], after: Sequence[Claim]
+    evidence: Evidence,
+    loop: TrainingLoop,
+    step: StepRecord,
+    before: Sequence[Claim],
+    after: Sequence[Claim],
 ) -> Explanation:
     parameters = evidence.reference.parameters
     whole = joined(step.gradients, parameters)
@@ -29,7 +33,7 @@ def explain_clipping(
     factors = [_factor(old.values, new.values) for old, new in zip(before, after)]
     # The limit as a share of the norm, found on gradients so large that any clip must bite.
     large = {name: 1e6 * g for name, g in step.gradients.items() if g is not None}
-    share = _factor(whole, joined(recipe.clip(evidence.reference, large), parameters))
+    share = _factor(whole, joined(loop.clip(evidence.reference, large), parameters))
     if right is None or share is None or not _near(min(1, share), right):
         advice = "They were right before it. Compare `before_step` with its one-device counterpart."
         return "wrong_gradient", "`before_step` leaves them unlike one device's.", advice

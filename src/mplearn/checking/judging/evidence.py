@@ -14,8 +14,8 @@ from mplearn.checking.judging.ownership import Ownership
 from mplearn.checking.judging.tensor_diff import Comparison
 from mplearn.checking.layouts import Layout
 from mplearn.checking.running.probes import Recording
+from mplearn.checking.running.ranks import Observation
 from mplearn.checking.running.reference import Reference, differ
-from mplearn.checking.running.trial import Observation
 from mplearn.tracing import Trace
 
 

@@ -11,9 +11,9 @@ from torch.distributed.tensor import Partial, Shard
 
 from mplearn.checking.layouts import Layout, piece
 from mplearn.checking.report import Finding
+from mplearn.checking.running.ranks import Observation, Parameter
 from mplearn.checking.running.reference import Reference
 from mplearn.checking.running.tagged_init import read_places
-from mplearn.checking.running.trial import Observation, Parameter
 from mplearn.wording import format_list, format_ranks
 
 FRESH = (

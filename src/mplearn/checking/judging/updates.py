@@ -16,7 +16,7 @@ from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.judging.ownership import Claim, WrongShape, output_claims
 from mplearn.checking.judging.tensor_diff import TOLERANCE, Comparison, Explanation, largest
 from mplearn.checking.report import Finding
-from mplearn.checking.running.steps import Recipe, Step, joined
+from mplearn.checking.running.optimizer_steps import StepRecord, TrainingLoop, joined
 from mplearn.wording import count, format_ranks
 
 CLIPPED, WEIGHTS, REPLICAS = "clipped gradients", "weights", "replicas"
@@ -29,9 +29,13 @@ _NEVER_BIT = (
 
 class StepJudge:
     def __init__(
-        self, evidence: Evidence, recipe: Recipe, expected: Sequence[Step], ranks_clip: bool
+        self,
+        evidence: Evidence,
+        loop: TrainingLoop,
+        expected: Sequence[StepRecord],
+        ranks_clip: bool,
     ) -> None:
-        self._evidence, self._recipe, self._expected = evidence, recipe, expected
+        self._evidence, self._loop, self._expected = evidence, loop, expected
         self._ranks_clip = ranks_clip
         self._parameters = evidence.reference.parameters
         self._sizes = torch.tensor([p.numel() for p in self._parameters.values()])
@@ -42,7 +46,7 @@ class StepJudge:
     def notes(self) -> list[str]:
         before = [self._whole("gradients", k) for k in range(len(self._expected))]
         bit = any(not self._whole("clipped", k).equal(g) for k, g in enumerate(before))
-        idle = self._recipe.before_step and not bit
+        idle = self._loop.before_step and not bit
         return [_NEVER_BIT.format(norm=before[0].norm())] if idle else []
 
     def findings(self, first_pass: list[Finding]) -> list[Finding]:
@@ -152,7 +156,7 @@ class StepJudge:
             whole, clipped = self._whole("clipped", k), self._held("clipped", k)
             if wrong := _wrong(clipped, whole, _LOOSER * TOLERANCE * self._scales(whole)):
                 kind, evidence, advice = explain_clipping(
-                    self._evidence, self._recipe, self._expected[k], claims, clipped
+                    self._evidence, self._loop, self._expected[k], claims, clipped
                 )
                 yield Finding(kind, CLIPPED, _ranks(wrong), f"in step {k + 1}, {evidence}", advice)
 
@@ -219,7 +223,7 @@ class StepJudge:
         if not _wrong(claims, self._weights[k + 1] - self._weights[k] + self._weights[0], slack):
             advice = "The update is right, but it starts from the first weights. Renew that copy."
             return "stale_parameter", "stale: the earlier steps are lost", advice
-        forgetful = self._recipe.train(self._evidence.reference, forgetful=True)
+        forgetful = self._loop.train(self._evidence.reference, forgetful=True)
         if _wrong(claims, joined(forgetful[k].weights, self._parameters), slack):
             return None
         advice = (

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from mplearn.checking.running.holdings import local
+from mplearn.checking.running.held_memory import local
 from mplearn.torch_internals.operators import in_backward
 
 
@@ -27,7 +27,7 @@ class Value:
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     module: str
     kind: str  # the name of its class
     number: int  # from 0, among the calls of this module
@@ -38,7 +38,9 @@ class Call:
 @dataclass
 class Recording:
     values: list[Value] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)  # as they end, so a child before its parent
+    calls: list[ModuleCall] = field(
+        default_factory=list
+    )  # as they end, so a child before its parent
     batch: Tensor | None = None  # the first tensor that the whole module was given
 
 
@@ -57,7 +59,7 @@ def probing(module: nn.Module) -> Iterator[Recording]:
 class _Probe:
     def __init__(self) -> None:
         self.recording = Recording()
-        self._open: defaultdict[str, list[Call]] = defaultdict(list)
+        self._open: defaultdict[str, list[ModuleCall]] = defaultdict(list)
         self._counts: Counter[str] = Counter()
         self._by_edge: dict[tuple[Any, int], int] = {}  # a value's place, by its autograd edge
 
@@ -74,7 +76,9 @@ class _Probe:
         views = {id(x): x.view_as(x) for x in given if _is_float(x) and x.grad_fn is not None}
         args = tuple(views.get(id(x), x) for x in args)
         kwargs = {key: views.get(id(x), x) for key, x in kwargs.items()}
-        call = Call(name, type(module).__name__, self._counts[name], self._keep((args, kwargs)))
+        call = ModuleCall(
+            name, type(module).__name__, self._counts[name], self._keep((args, kwargs))
+        )
         self._counts[name] += 1
         self._open[name].append(call)
         return args, kwargs

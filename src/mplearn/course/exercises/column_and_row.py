@@ -13,12 +13,12 @@ from mplearn.checking.comparing import Experiment, Setting
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
-    PARALLEL_LAYERS,
     Exercise,
     largest_share,
     random_tensor,
     ring_all_reduce_bytes,
 )
+from mplearn.course.exercises import off_limits
 from mplearn.models import Conv1D, GatedMLP
 
 _LESSON = "04_column_and_row"
@@ -89,7 +89,7 @@ def _gated_mistake(case: Case, lead: Finding) -> str | None:
 def _conv1d_column(answer: Any, setting: Setting) -> Iterator[Case]:
     x = random_tensor(_BATCH, _SEQUENCE, _IN, setting=setting)
     experiment = Experiment(
-        Conv1D(_OUT, _IN), answer, x, output=Shard(-1), off_limits=PARALLEL_LAYERS
+        Conv1D(_OUT, _IN), answer, x, output=Shard(-1), off_limits=off_limits.LAYERS
     )
     for members in GROUPS:
         n = len(members)
@@ -104,7 +104,7 @@ def _conv1d_column(answer: Any, setting: Setting) -> Iterator[Case]:
 def _conv1d_row(answer: Any, setting: Setting) -> Iterator[Case]:
     x = random_tensor(_BATCH, _SEQUENCE, _IN, setting=setting)
     experiment = Experiment(
-        Conv1D(_OUT, _IN), answer, x, input=Shard(-1), off_limits=PARALLEL_LAYERS
+        Conv1D(_OUT, _IN), answer, x, input=Shard(-1), off_limits=off_limits.LAYERS
     )
     for members in GROUPS:
         n = len(members)
@@ -118,7 +118,7 @@ def _conv1d_row(answer: Any, setting: Setting) -> Iterator[Case]:
 
 def _mlp_cases(mlp: nn.Module, inner_layers: int, answer: Any, setting: Setting) -> Iterator[Case]:
     x = random_tensor(_BATCH, _SEQUENCE, _IN, setting=setting)
-    experiment = Experiment(mlp, answer, x, off_limits=PARALLEL_LAYERS)
+    experiment = Experiment(mlp, answer, x, off_limits=off_limits.LAYERS)
     per_hidden_unit = inner_layers * (_IN + 1) + _IN
     for members in GROUPS:
         n = len(members)

@@ -18,11 +18,11 @@ from mplearn.checking.layouts import Layout
 from mplearn.checking.report import Finding, InterfaceError
 from mplearn.course.exercise import (
     GROUPS,
-    PARALLEL_COLLECTIVES,
     Exercise,
     random_tensor,
     ring_all_reduce_bytes,
 )
+from mplearn.course.exercises import off_limits
 from mplearn.parallel import take_shard
 
 _LESSON = "03_gradients_across_ranks"
@@ -148,7 +148,7 @@ class _Contract:
             layouts[self.takes],
             output,
             after_backward=_check_lent_gradient,
-            off_limits=PARALLEL_COLLECTIVES,
+            off_limits=off_limits.COLLECTIVES,
         )
 
 

@@ -10,18 +10,18 @@ from torch import Tensor
 
 from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Setting
-from mplearn.checking.judging.explanations import Comparison, Explanation
+from mplearn.checking.judging.error_patterns import Comparison, Explanation
 from mplearn.course.advice import used_a_calls_result, with_fix
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
-    PARALLEL_COLLECTIVES,
     Exercise,
     FunctionCase,
     largest_share,
     random_tensor,
     ring_all_reduce_bytes,
 )
+from mplearn.course.exercises import off_limits
 
 _LESSON = "02_ranks_and_collectives"
 _OWN_INPUT = "each rank returns its own input."
@@ -90,7 +90,7 @@ def _summing_case(answer: Any, members: tuple[int, ...], terms: Tensor, budget: 
         (_OWN_INPUT, "The sum is lost or never made. Return the buffer that holds it."): [*terms]
     }
     expected = [terms.sum(0)] * len(members)
-    return _SumCase(answer, members, [*terms], expected, budget, suspects, PARALLEL_COLLECTIVES)
+    return _SumCase(answer, members, [*terms], expected, budget, suspects, off_limits.COLLECTIVES)
 
 
 def _all_reduce_from_two(answer: Any, setting: Setting) -> Iterator[Case]:

@@ -25,19 +25,18 @@ from mplearn.course.advice import with_fix
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
-    PARALLEL_LAYERS,
     Exercise,
     largest_share,
     random_tensor,
     ring_all_reduce_bytes,
 )
+from mplearn.course.exercises import off_limits
 from mplearn.launch import device
 from mplearn.models import GatedMLP
 
 _LESSON = "14_real_gpus"
 _BATCH, _SEQUENCE = 2, 7
 _FEATURES, _HIDDEN = 13, 23
-_OUR_LAYERS = tuple(name for name in PARALLEL_LAYERS if name.startswith("mplearn."))
 
 
 def _apply_plan(answer: Any, block: nn.Module, group: dist.ProcessGroup) -> nn.Module:
@@ -76,7 +75,7 @@ def _dtensor_plan(answer: Any, setting: Setting) -> Iterator[Case]:
     parts = OrderedDict(norm=nn.LayerNorm(_FEATURES), mlp=GatedMLP(_FEATURES, _HIDDEN))
     x = random_tensor(_BATCH, _SEQUENCE, _FEATURES, setting=setting)
     shard = functools.partial(_apply_plan, answer)
-    experiment = Experiment(nn.Sequential(parts), shard, x, off_limits=_OUR_LAYERS)
+    experiment = Experiment(nn.Sequential(parts), shard, x, off_limits=off_limits.OUR_LAYERS)
     for members in GROUPS:
         n = len(members)
         all_reduce = ring_all_reduce_bytes(x.numel(), n)
@@ -145,7 +144,7 @@ def _build_then_move(answer: Any, full: nn.Module, group: dist.ProcessGroup) -> 
 def _repair_devices(answer: Any, setting: Setting) -> Iterator[Case]:
     x = random_tensor(_BATCH, _SEQUENCE, _FEATURES, setting=setting)
     shard = functools.partial(_build_then_move, answer)
-    experiment = Experiment(_Pooler(), shard, x, input=Shard(1), off_limits=PARALLEL_LAYERS)
+    experiment = Experiment(_Pooler(), shard, x, input=Shard(1), off_limits=off_limits.LAYERS)
 
     def run(members: tuple[int, ...], setting: Setting, where: str) -> Case:
         n = len(members)

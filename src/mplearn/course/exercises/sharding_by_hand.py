@@ -20,12 +20,12 @@ from mplearn.checking.report import Finding, InterfaceError
 from mplearn.course.advice import with_fix
 from mplearn.course.exercise import (
     ELEMENT,
-    PARALLEL_LAYERS,
     Exercise,
     FunctionCase,
     largest_share,
     random_tensor,
 )
+from mplearn.course.exercises import off_limits
 from mplearn.models import Conv1D
 from mplearn.parallel import copy_to_group, shard_sizes
 
@@ -148,7 +148,7 @@ def _split_linear(by_columns: bool) -> Callable[[Any, Setting], Iterator[Case]]:
             share = (_IN + bias) * columns if by_columns else (rows + bias) * _OUT
             linear = nn.Linear(_IN, _OUT, bias)
             experiment = Experiment(
-                linear, partial(shard, dtype), x, **layouts, off_limits=PARALLEL_LAYERS
+                linear, partial(shard, dtype), x, **layouts, off_limits=off_limits.LAYERS
             )
             case = experiment.run(members_of(n), setting, Budget(parameter_bytes=share * ELEMENT))
             yield _in_shards(case, n, _DEFAULT_NOTES[dtype] if bias else " without a bias")
@@ -268,7 +268,7 @@ def _split_conv1d(answer: Any, setting: Setting) -> Iterator[Case]:
             Conv1D(_OUT, _IN),
             partial(shard, n, dtype),
             random_tensor(*tokens, _IN, setting=setting),
-            off_limits=PARALLEL_LAYERS,
+            off_limits=off_limits.LAYERS,
         )
         yield _in_shards(
             experiment.run((0,), setting, budget), n, _DEFAULT_NOTES[dtype], one_rank=True

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Setting, members_of
 from mplearn.checking.judging import budgets
-from mplearn.checking.running.trial import Observation, watching
+from mplearn.checking.running.ranks import Observation, watching
 from mplearn.launch import device
 from mplearn.tracing.recorder import calls_so_far
 

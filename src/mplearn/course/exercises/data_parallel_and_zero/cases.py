@@ -17,8 +17,8 @@ from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.experiment import Experiment, Setting
 from mplearn.checking.judging import budgets
 from mplearn.checking.report import InterfaceError
-from mplearn.checking.running.holdings import held_bytes
-from mplearn.checking.running.trial import Observation, Trial
+from mplearn.checking.running.held_memory import held_bytes
+from mplearn.checking.running.ranks import Observation, Trial
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
@@ -26,18 +26,13 @@ from mplearn.course.exercise import (
     random_tensor,
     ring_all_reduce_bytes,
 )
-from mplearn.models.gpt import IGNORED
+from mplearn.course.exercises import off_limits
+from mplearn.parallel.shards import IGNORE_INDEX
 from mplearn.tracing import Trace
 
 PADDED = "some with nothing but padding"
 STATE = "optimizer state"
 
-_FINISHED = (
-    "mplearn.parallel.data",
-    "torch.nn.parallel.distributed",
-    "torch.distributed.optim.zero_redundancy_optimizer",
-    "torch.distributed.fsdp._fully_shard._fully_shard",
-)
 _VOCAB, _ROWS, _SEQUENCE = 7, 13, 5
 _NARROW, _WIDE, _LAYERS = 37, 41, 8
 _WHOLE_LAYERS = 3  # room for a weight, its gradient, and the copies that padding and joining make
@@ -76,14 +71,14 @@ def mean_cases(answer: Any, setting: Setting) -> Iterator[Case]:
     # On three ranks, these leave rank 1 with no token, and one of rank 2's microbatches.
     gaps = lengths.index_fill(0, torch.tensor([5, 6, 7, 8, 11]), 0)
     for counted, groups in (lengths, GROUPS), (gaps, GROUPS[:1]):
-        targets = labels.masked_fill(torch.arange(_SEQUENCE) >= counted[:, None], IGNORED)
+        targets = labels.masked_fill(torch.arange(_SEQUENCE) >= counted[:, None], IGNORE_INDEX)
         experiment = Experiment(
             model,
             _replica,
             (tokens, targets),
             input=Shard(0),
             step=functools.partial(step, counted is gaps),
-            off_limits=_FINISHED,
+            off_limits=off_limits.DATA_PARALLEL,
         )
         for members in groups:
             allowed = ring_all_reduce_bytes(elements + 2, len(members))
@@ -155,7 +150,7 @@ def optimizer_cases(answer: Any, setting: Setting) -> Iterator[Case]:
             x,
             input=Shard(0),
             output=Shard(0),
-            off_limits=_FINISHED,
+            off_limits=off_limits.DATA_PARALLEL,
             optimizer=functools.partial(_Supervised, answer, make),
             reference_optimizer=functools.partial(_on_all_parameters, make),
         )
@@ -211,7 +206,7 @@ def zero3_cases(answer: Any, setting: Setting) -> Iterator[Case]:
         random_tensor(batch, sequence, _NARROW, setting=setting),
         input=Shard(0),
         output=Shard(0),
-        off_limits=_FINISHED,
+        off_limits=off_limits.DATA_PARALLEL,
     )
     trained = replace(experiment, optimizer=lambda m: torch.optim.SGD(m.parameters(), lr=0.001))
     for members in GROUPS:

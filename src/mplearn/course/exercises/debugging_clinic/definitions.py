@@ -17,14 +17,13 @@ from mplearn.course.advice import used_a_calls_result
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
-    PARALLEL_COLLECTIVES,
-    PARALLEL_LAYERS,
     Exercise,
     FunctionCase,
     largest_share,
     random_tensor,
     ring_all_reduce_bytes,
 )
+from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.debugging_clinic import patients
 from mplearn.course.exercises.debugging_clinic.models import (
     GatherThenLinear,
@@ -37,10 +36,6 @@ _LESSON = "16_debugging_clinic"
 _TOKENS, _FEATURES = 7, 5
 _ROWS, _BATCH = (13, 6, 9, 16), 4  # by member, and the batch in `column_means`
 _LAYERS, _LR = 7, 0.01
-_SHARDED_OPTIMIZERS = (
-    "mplearn.parallel.data",
-    "torch.distributed.optim.zero_redundancy_optimizer",
-)
 
 
 def _column_means(answer: Any, setting: Setting) -> Iterator[Case]:
@@ -86,7 +81,7 @@ def _gather_features(answer: Any, setting: Setting) -> Iterator[Case]:
         lambda full, group: GatherThenLinear(answer, full, group),
         random_tensor(_TOKENS, size, setting=setting),
         input=Shard(-1),
-        off_limits=PARALLEL_COLLECTIVES,
+        off_limits=off_limits.COLLECTIVES,
     )
     for members in GROUPS:
         n = len(members)
@@ -104,7 +99,7 @@ def _swiglu(answer: Any, setting: Setting) -> Iterator[Case]:
             backward_bytes=ring_all_reduce_bytes(x.numel(), n),
             parameter_bytes=3 * _FEATURES * largest_share(hidden, n) * ELEMENT,
         )
-        experiment = Experiment(SwiGLU(_FEATURES, hidden), answer, x, off_limits=PARALLEL_LAYERS)
+        experiment = Experiment(SwiGLU(_FEATURES, hidden), answer, x, off_limits=off_limits.LAYERS)
         yield experiment.run(members, setting, budget)
 
 
@@ -144,7 +139,7 @@ def _sharded_sgd(answer: Any, setting: Setting) -> Iterator[Case]:
         random_tensor(11, _FEATURES, setting=setting),
         input=Shard(0),
         output=Shard(0),
-        off_limits=_SHARDED_OPTIMIZERS,
+        off_limits=off_limits.DATA_PARALLEL,
         optimizer=lambda module: module.optimizer,
         steps=3,
         reference_optimizer=lambda module: torch.optim.SGD(module.parameters(), _LR, momentum=0.9),

@@ -14,8 +14,9 @@ from torch import Tensor
 from mplearn.checking import Budget, Case, OnRank
 from mplearn.checking.comparing import Experiment, Setting, members_of
 from mplearn.checking.report import InterfaceError
-from mplearn.checking.running.trial import join
+from mplearn.checking.running.ranks import join
 from mplearn.course.exercise import ELEMENT, GROUPS, Exercise
+from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.gpipe_and_1f1b import advice
 from mplearn.course.exercises.gpipe_and_1f1b.models import (
     VOCAB,
@@ -29,18 +30,11 @@ from mplearn.course.exercises.gpipe_and_1f1b.models import (
 )
 from mplearn.course.exercises.gpipe_and_1f1b.order import HELD, ORDER, Logged, Order
 from mplearn.launch import device
-from mplearn.models.gpt import IGNORED
+from mplearn.parallel.shards import IGNORE_INDEX
 from mplearn.wording import format_list
 
 _LESSON = "08_gpipe_and_1f1b"
 _SEQUENCE = 6
-_FINISHED_PIPELINES = (
-    *(
-        f"mplearn.parallel.pipeline.{name}"
-        for name in ("batches", "builders", "executor", "ordering", "tied", "worker")
-    ),
-    "torch.distributed.pipelining.schedules",
-)
 
 
 @dataclass
@@ -64,7 +58,7 @@ class _Job:
             output=OnRank(p - 1),
             step=self.step,
             after_backward=self.after_backward,
-            off_limits=_FINISHED_PIPELINES,
+            off_limits=off_limits.PIPELINES,
         )
         case = experiment.run(self.members, self.setting, Budget(**limits))
         # Transfers made by hand are outside autograd, so the trace takes them all for forward.
@@ -105,7 +99,7 @@ class _Job:
         generator = torch.Generator().manual_seed(self.setting.seed + 1)
         tokens, targets = (torch.randint(VOCAB, shape, generator=generator) for _ in range(2))
         for row, length in enumerate(self.lengths):
-            targets[row, length:] = IGNORED
+            targets[row, length:] = IGNORE_INDEX
         return tokens, targets
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mplearn.checking.report import InterfaceError
-from mplearn.models.gpt import IGNORED
+from mplearn.parallel.shards import IGNORE_INDEX
 from mplearn.tracing.recorder import calls_so_far
 
 VOCAB, WIDTH = 13, 5
@@ -24,7 +24,7 @@ Share = Callable[[Tensor, list[Tensor], int], Tensor]
 
 
 def counted(targets: Tensor) -> Tensor:
-    return (targets != IGNORED).sum()
+    return (targets != IGNORE_INDEX).sum()
 
 
 def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:

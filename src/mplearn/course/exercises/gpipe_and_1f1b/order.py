@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from mplearn.checking import Finding
-from mplearn.checking.running.trial import Observation
+from mplearn.checking.running.ranks import Observation
 from mplearn.tracing import Event
 from mplearn.wording import count
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Setting
 from mplearn.checking.judging import budgets
-from mplearn.checking.running.trial import Observation, watching
+from mplearn.checking.running.ranks import Observation, watching
+from mplearn.course.exercises import off_limits
 from mplearn.wording import count
 
-_OFF_LIMITS = ("mplearn.parallel.pipeline.balance",)
 _LARGE_BLOCKS, _LARGE_STAGES = 60, 8
 
 
@@ -70,7 +70,7 @@ def cases(answer: Any, setting: Setting) -> Iterator[Case]:
 def _asking(answer: Any, problems: Sequence[Problem]) -> Callable[[], Observation]:
     def ask() -> Observation:
         seen = _Answers(0)
-        with watching(_OFF_LIMITS, seen.borrowed):
+        with watching(off_limits.PARTITION, seen.borrowed):
             for times, sizes, stages, capacity in problems:
                 counts = answer(list(times), list(sizes), stages, capacity)
                 seen.counts.append(list(counts) if isinstance(counts, Iterator) else counts)

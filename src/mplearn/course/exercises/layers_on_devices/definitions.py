@@ -13,6 +13,7 @@ from mplearn.checking import Budget, Case, Finding, OnRank
 from mplearn.checking.comparing import Experiment, Setting
 from mplearn.course.advice import with_fix
 from mplearn.course.exercise import ELEMENT, GROUPS, Exercise, random_tensor
+from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.layers_on_devices import balanced_partition
 from mplearn.parallel import shard_sizes
 
@@ -20,13 +21,6 @@ _LESSON = "07_layers_on_devices"
 _BATCH, _SOURCE, _TARGET, _WIDTH, _LAYERS = 2, 5, 3, 7, 5
 _X, _CONTEXT = (_BATCH, _TARGET, _WIDTH), (_BATCH, _SOURCE, _WIDTH)
 _BOUNDARY_BYTES = _BATCH * (_TARGET + _SOURCE) * _WIDTH * ELEMENT
-_PIPELINES = (
-    "mplearn.parallel.pipeline.executor",
-    "mplearn.parallel.pipeline.worker",
-    "mplearn.parallel.pipeline.mail",
-    "torch.distributed.pipelining.stage",
-    "torch.distributed.pipelining.schedules",
-)
 
 
 class _DecoderLayer(nn.Module):
@@ -79,7 +73,7 @@ def _decoder_step(answer: Any, setting: Setting) -> Iterator[Case]:
         input=OnRank(0),
         output=OnRank(-1),
         step=lambda rank, source: answer(rank.stage, source, _X, _CONTEXT, rank.group),
-        off_limits=_PIPELINES,
+        off_limits=off_limits.PIPELINES,
     )
     for members in GROUPS:
         yield _within_budget(experiment.run(members, setting, Budget()))

@@ -14,18 +14,18 @@ from torch.distributed.tensor import Shard
 
 from mplearn.checking import Budget, Case, Finding, Indexed
 from mplearn.checking.comparing import Experiment, Setting, members_of
-from mplearn.checking.judging.explanations import UNEXPLAINED
+from mplearn.checking.judging.error_patterns import UNEXPLAINED
 from mplearn.checking.report import InterfaceError
 from mplearn.course.advice import with_fix
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
-    PARALLEL_LAYERS,
     Exercise,
     largest_share,
     random_tensor,
     ring_all_reduce_bytes,
 )
+from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.long_context.models import (
     Calling,
     CausalAttention,
@@ -34,16 +34,11 @@ from mplearn.course.exercises.long_context.models import (
 )
 from mplearn.course.exercises.long_context.softmax_summaries import merge_cases
 from mplearn.launch import device
-from mplearn.models.gpt import IGNORED
 from mplearn.parallel.sequence import sequence_indices
+from mplearn.parallel.shards import IGNORE_INDEX
 from mplearn.wording import count
 
 _LESSON = "11_long_context"
-_FINISHED = (
-    *PARALLEL_LAYERS,
-    "mplearn.parallel.sequence.ulysses",
-    "mplearn.parallel.sequence.ring",
-)
 _THREE, _TWO, _FOUR, _SUBGROUP = GROUPS
 _BATCH = 2
 # On 4 ranks a ring's buffers are as large as all the keys. It takes a longer ring to tell them apart.
@@ -87,7 +82,7 @@ def _ulysses(answer: Any, setting: Setting) -> Iterator[Case]:
             (whole[0], *whole[1:, :, :key_heads]),
             input=Shard(2),
             output=Shard(2),
-            off_limits=_FINISHED,
+            off_limits=off_limits.CONTEXT_PARALLEL,
         )
         one_head = _BATCH * largest_share(length, n) * width * ELEMENT
         sent = (n - 1) / n * 2 * (heads + max(key_heads, n)) * one_head
@@ -148,7 +143,7 @@ def _ring(answer: Any, setting: Setting) -> Iterator[Case]:
             tuple(random_tensor(3, _BATCH, heads, length, width, setting=setting)),
             input=layout,
             output=layout,
-            off_limits=_FINISHED,
+            off_limits=off_limits.CONTEXT_PARALLEL,
         )
         piece = _BATCH * heads * largest_share(length, n) * width * ELEMENT
         budget = Budget(forward_bytes=2 * (n - 1) * piece, backward_bytes=4 * n * piece)
@@ -201,14 +196,14 @@ def _shift_then_shard(answer: Any, setting: Setting) -> Iterator[Case]:
         generator = torch.Generator().manual_seed(setting.seed + 1)
         tokens = torch.randint(vocab, (3, length), generator=generator)
         labels = tokens.clone()
-        labels[1, :5] = labels[2, :2] = labels[2, -4:] = IGNORED  # two prompts, and padding
+        labels[1, :5] = labels[2, :2] = labels[2, -4:] = IGNORE_INDEX  # two prompts, and padding
         reference = partial(NextTokenLoss, vocab, length, width)
         experiment = Experiment(
             reference(),
             partial(ShardedLoss, answer),
             (tokens, labels),
             after_backward=methodcaller("sum_gradients"),
-            off_limits=PARALLEL_LAYERS,
+            off_limits=off_limits.LAYERS,
         )
         parameters = sum(p.numel() for p in experiment.module.parameters())
         budget = Budget(

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mplearn.checking.report import InterfaceError
-from mplearn.models.gpt import IGNORED
 from mplearn.parallel.sequence import sequence_indices
+from mplearn.parallel.shards import IGNORE_INDEX
 
 
 class CausalAttention(nn.Module):
@@ -64,9 +64,9 @@ class NextTokenLoss(nn.Module):
         logits = self.logits(tokens, torch.arange(tokens.size(1)))
         if self.shift == "after counting":
             total = F.cross_entropy(logits[:, :-1].mT, labels[:, 1:], reduction="sum")
-            return total / (labels != IGNORED).sum()
+            return total / (labels != IGNORE_INDEX).sum()
         targets = {
-            "by one": F.pad(labels[:, 1:], (0, 1), value=IGNORED),
+            "by one": F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX),
             "not at all": labels,
             "with a wrap": labels.roll(-1, 1),
         }

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from mplearn.checking import Case, Finding
 from mplearn.checking.comparing import Setting
-from mplearn.checking.judging.judge import changed_input
+from mplearn.checking.judging.first_pass import changed_input
 from mplearn.checking.report import InterfaceError
-from mplearn.checking.running.trial import Observation
+from mplearn.checking.running.ranks import Observation
 from mplearn.course.exercise import random_tensor
 from mplearn.launch import device
 

@@ -14,12 +14,12 @@ from mplearn.course.advice import with_fix
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
-    PARALLEL_LAYERS,
     Exercise,
     largest_share,
     random_tensor,
     ring_all_reduce_bytes,
 )
+from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.parallel_attention.dropout_probe import INNER_P, OUTER_P, probe
 from mplearn.course.exercises.parallel_attention.fused_layouts import load_fused_qkv
 from mplearn.course.exercises.parallel_attention.models import DropoutMLP, SeparateAttention
@@ -33,10 +33,6 @@ _FEATURES, _HEAD_WIDTH, _HEADS, _HIDDEN = 13, 6, 7, 23
 _GROUPED_HEADS = (12, 4), (6, 3), (8, 2), (6, 1)  # query and key heads, for each of GROUPS
 _HEAD = (_FEATURES + 1) * _HEAD_WIDTH  # the parameters that make one head's q, k or v
 _HEAD_OF_OUT = _FEATURES * _HEAD_WIDTH
-
-# Lesson 04's layers are building blocks by now.
-_BUILDING_BLOCKS = ".linear", ".sharded_linear", ".products"
-_OFF_LIMITS = [module for module in PARALLEL_LAYERS if not module.endswith(_BUILDING_BLOCKS)]
 
 
 def _is_shape_error(lead: Finding) -> bool:
@@ -108,7 +104,7 @@ def _attention_case(
     x = random_tensor(_BATCH, _SEQUENCE, _FEATURES, setting=setting)
     mask = make_masks(torch.tensor(_DOCUMENTS), end_of_document=0).attention
     reference = SeparateAttention(_FEATURES, *heads, _HEAD_WIDTH)
-    experiment = Experiment(reference, answer, (x, mask), off_limits=_OFF_LIMITS)
+    experiment = Experiment(reference, answer, (x, mask), off_limits=off_limits.LAYERS_BUT_LINEAR)
     return experiment.run(members, setting, budget)
 
 
@@ -142,7 +138,9 @@ def _grouped_query_attention(answer: Any, setting: Setting) -> Iterator[Case]:
 def _repair_dropout(answer: Any, setting: Setting) -> Iterator[Case]:
     x = random_tensor(_BATCH, _SEQUENCE, _FEATURES, setting=setting)
     reference = DropoutMLP(_FEATURES, _HIDDEN, INNER_P, OUTER_P)
-    experiment = Experiment(reference, answer, x, off_limits=_OFF_LIMITS, dropout=True)
+    experiment = Experiment(
+        reference, answer, x, off_limits=off_limits.LAYERS_BUT_LINEAR, dropout=True
+    )
     for members in GROUPS:
         n = len(members)
         budget = _pair_budget(n, (2 * _FEATURES + 1) * largest_share(_HIDDEN, n))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mplearn.checking import Finding
 from mplearn.checking.comparing import Setting
-from mplearn.checking.running.trial import Observation, join
+from mplearn.checking.running.ranks import Observation, join
 from mplearn.course.exercises.parallel_attention.models import DropoutMLP
 from mplearn.launch import device
 

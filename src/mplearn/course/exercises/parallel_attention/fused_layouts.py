@@ -10,7 +10,8 @@ from torch import Tensor
 
 from mplearn.checking import Budget, Case
 from mplearn.checking.comparing import Setting
-from mplearn.course.exercise import GROUPS, PARALLEL_LAYERS, FunctionCase, random_tensor
+from mplearn.course.exercise import GROUPS, FunctionCase, random_tensor
+from mplearn.course.exercises import off_limits
 
 _FEATURES, _HEAD_WIDTH = 13, 5
 _HEADS = (6, 6), (12, 4), (24, 8), (18, 6)  # query and key heads, for each of GROUPS
@@ -51,7 +52,7 @@ def load_fused_qkv(answer: Any, setting: Setting) -> Iterator[Case]:
                 [*fused[right]],
                 Budget(forward_calls=0),
                 {words: [*fused[wrong]] for words, wrong in suspects.items()},
-                PARALLEL_LAYERS,
+                off_limits.LAYERS,
             ).run(setting)
             if case.findings:
                 break

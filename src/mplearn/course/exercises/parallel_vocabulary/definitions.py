@@ -17,23 +17,23 @@ from mplearn.course.advice import used_a_calls_result, with_fix
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
-    PARALLEL_LAYERS,
     Exercise,
     largest_share,
     random_tensor,
     ring_all_reduce_bytes,
 )
+from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.parallel_vocabulary.models import (
-    IGNORED,
     Bigram,
     Classifier,
     ShardedBlock,
     ShardedClassifier,
     block,
 )
+from mplearn.parallel.shards import IGNORE_INDEX
 
 _LESSON = "06_parallel_vocabulary"
-_OFF_LIMITS = (*PARALLEL_LAYERS, "torch.distributed.tensor.parallel.loss")
+_OFF_LIMITS = (*off_limits.LAYERS, "torch.distributed.tensor.parallel.loss")
 _VOCAB, _WIDTH, _BATCH, _SEQUENCE = 37, 7, 5, 13  # 37 leaves one over on 2, 3 and 4 ranks
 _TOKENS = _BATCH * _SEQUENCE
 _NUMBERS_A_TOKEN = 5  # four are needed, which leaves room for gathering one of them
@@ -44,7 +44,7 @@ _NOTHING_TO_CLIP = "under the limit"
 def _tokens(setting: Setting, ignored: int = 0) -> Tensor:
     """Every token is there, so no seam goes untested, and some are there twice."""
     values = torch.arange(_TOKENS) % _VOCAB
-    values[_TOKENS - ignored :] = IGNORED
+    values[_TOKENS - ignored :] = IGNORE_INDEX
     order = torch.randperm(_TOKENS, generator=torch.Generator().manual_seed(setting.seed))
     return values[order].view(_BATCH, _SEQUENCE)
 

@@ -14,8 +14,6 @@ from torch import Tensor, nn
 from mplearn.checking.report import InterfaceError
 from mplearn.parallel import copy_to_group, reduce_from_group, take_shard
 
-IGNORED = -100
-
 
 class Bigram(nn.Module):
     def __init__(self, vocab: int, width: int) -> None:

@@ -16,16 +16,16 @@ from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Setting
 from mplearn.checking.judging import budgets
 from mplearn.checking.report import InterfaceError
-from mplearn.checking.running.trial import Observation, watching
+from mplearn.checking.running.ranks import Observation, watching
 from mplearn.course.exercise import Exercise
+from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.planning_a_run import formulas
 from mplearn.layout import divisors
 from mplearn.planning import estimate
 from mplearn.planning.shapes import PRESETS
 
 _LESSON = "15_planning_a_run"
-_PLANNER = ("estimating", "plans", "search", "memory", "steps", "work", "exchanges")
-_OFF_LIMITS = (*(f"mplearn.planning.{name}" for name in _PLANNER), formulas.__name__)
+_OFF_LIMITS = *off_limits.PLANNER, formulas.__name__
 _TOLERANCE = 0.005
 TRIALS, MARGIN = 8, 0.05
 

@@ -16,12 +16,12 @@ from mplearn.checking.comparing import Experiment, Setting, members_of
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
-    PARALLEL_LAYERS,
     Exercise,
     largest_share,
     random_tensor,
     ring_all_reduce_bytes,
 )
+from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.sequence_parallel.advice import (
     mlp_mistake,
     norm_mistake,
@@ -34,12 +34,6 @@ from mplearn.course.exercises.sequence_parallel.models import (
 from mplearn.models import GatedMLP, GPTConfig, TransformerLayer
 
 _LESSON = "10_sequence_parallel"
-_FINISHED = (
-    *PARALLEL_LAYERS,
-    "mplearn.parallel.sequence.per_token",
-    "mplearn.parallel.sequence.ring",
-    "mplearn.parallel.sequence.ulysses",
-)
 _IN_A_ROW = 16  # one whole input is needed for a moment anyway, so keeping it shows only in a stack
 
 
@@ -52,7 +46,7 @@ def _repair_naive_wrapper(answer: Any, setting: Setting) -> Iterator[Case]:
     batch, length, hidden, wide = 7, 29, 8, 257
     layer = TransformerLayer(GPTConfig(hidden=hidden, heads=2, mlp_hidden=wide))
     x = random_tensor(batch, length, hidden, setting=setting)
-    experiment = Experiment(layer, answer, x, off_limits=_FINISHED)
+    experiment = Experiment(layer, answer, x, off_limits=off_limits.SEQUENCE_PARALLEL)
     weights = sum(p.numel() for p in layer.parameters())
     for members in GROUPS:
         n = len(members)
@@ -88,7 +82,7 @@ def _sequence_parallel_mlp(answer: Any, setting: Setting) -> Iterator[Case]:
     def weights(n: int) -> int:
         return (3 * features + 2) * largest_share(hidden, n) + features
 
-    experiment = Experiment(mlp, shard, x, tokens, tokens, off_limits=_FINISHED)
+    experiment = Experiment(mlp, shard, x, tokens, tokens, off_limits=off_limits.SEQUENCE_PARALLEL)
     for members in GROUPS:
         n = len(members)
         gather = _gather_bytes(length, batch * features, n)

@@ -11,8 +11,9 @@ from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Setting
 from mplearn.checking.judging import budgets
 from mplearn.checking.report import InterfaceError
-from mplearn.checking.running.trial import Observation, watching
+from mplearn.checking.running.ranks import Observation, watching
 from mplearn.course.exercise import Exercise
+from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.shrinking_the_bubble.split_stage import split_stage_cases
 from mplearn.parallel.pipeline import Schedule, Timing, time_schedule
 from mplearn.tracing import Trace
@@ -20,7 +21,6 @@ from mplearn.training.schedule_trial import train_with
 
 _LESSON = "09_shrinking_the_bubble"
 _STEP_TIME = 3  # F + B + W, each of which takes 1
-_BUILDERS = ("mplearn.parallel.pipeline.builders", "torch.distributed.pipelining.schedules")
 _SLACK = 1e-9
 
 
@@ -164,7 +164,7 @@ def _interleaved_order(answer: Any, setting: Setting) -> Iterator[Case]:
             "warm-up, take one forward and one backward in turn.",
             order_advice="Check two things. Backward meets a rank's chunks last first. And the "
             "warm-up must bring microbatch 0 to that last chunk, on every rank.",
-            off_limits=_BUILDERS,
+            off_limits=off_limits.SCHEDULES,
         ).run(setting)
 
 

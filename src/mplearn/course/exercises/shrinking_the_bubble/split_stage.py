@@ -14,8 +14,9 @@ from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Setting
 from mplearn.checking.judging import budgets
 from mplearn.checking.report import InterfaceError
-from mplearn.checking.running.trial import Observation, watching
+from mplearn.checking.running.ranks import Observation, watching
 from mplearn.course.exercise import ELEMENT, random_tensor
+from mplearn.course.exercises import off_limits
 from mplearn.launch import device
 from mplearn.models import GatedMLP
 from mplearn.parallel.pipeline import Schedule, Step
@@ -28,12 +29,6 @@ _ORDERS = ("F0 B0 W0", "F0 F1 B0 F2 B1 W1 B2 W0 W2")
 _METHODS = {"F": "forward", "B": "backward_input", "W": "backward_weight"}
 _RESULTS = {"F": "output", "B": "input gradient"}
 _PRODUCTS = 3  # in each of F, B and W: one for each linear layer
-_FINISHED = (
-    "mplearn.parallel.weight_gradients",
-    "mplearn.parallel.pipeline.split_backward",
-    "mplearn.parallel.pipeline.executor",
-    "torch.distributed.pipelining._backward",
-)
 _WEIGHTS = ("gate.weight", "up.weight", "down.weight")
 
 
@@ -64,7 +59,7 @@ class _Trial:
         log, mlp = _Log(0), self.mlp.to(device())
         for parameter in mlp.parameters():
             parameter.grad = torch.zeros_like(parameter)
-        with watching(_FINISHED, log.borrowed):
+        with watching(off_limits.SPLIT_BACKWARD, log.borrowed):
             stage = self.answer(mlp)
             _, baseline = _read_meter()
             for step in self.steps:

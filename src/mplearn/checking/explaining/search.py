@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
-from mplearn.checking.explaining.cuts import declared_cut, token_map
 from mplearn.checking.explaining.first_divergence import first_departure
 from mplearn.checking.explaining.fused import fused_matrix
 from mplearn.checking.explaining.initialisation import fresh_shards
@@ -21,6 +20,7 @@ from mplearn.checking.explaining.sequence import (
     pattern_of_tokens,
     positions_after_split,
 )
+from mplearn.checking.explaining.sequence_shards import declared_cut, token_map
 from mplearn.checking.explaining.ties import tie_across_ranks
 from mplearn.checking.explaining.unsummed import (
     unsummed_input_gradient,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mplearn.checking.running.holdings import local, local_gradient
+from mplearn.checking.running.held_memory import local, local_gradient
 from mplearn.checking.running.reference import Reference, copies, like_a_rank, upstream_gradient
 from mplearn.errors import UsageError
 
@@ -18,7 +18,7 @@ OnModule = Callable[[nn.Module], Any]
 
 
 @dataclass
-class Step:
+class StepRecord:
     """What one step did, by the names of the module's parameters."""
 
     output: Tensor | None
@@ -28,14 +28,14 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingLoop:
     """How one side trains."""
 
     optimizer: OnModule
     before_step: OnModule | None
     steps: int
 
-    def take_step(self, module: nn.Module, optimizer: Any, output: Tensor | None) -> Step:
+    def take_step(self, module: nn.Module, optimizer: Any, output: Tensor | None) -> StepRecord:
         gradients = clipped = _gradients(module)
         if self.before_step:
             self.before_step(module)
@@ -43,9 +43,9 @@ class Recipe:
         optimizer.step()
         weights = {name: local(p).clone() for name, p in module.named_parameters()}
         optimizer.zero_grad()
-        return Step(output, gradients, clipped, weights)
+        return StepRecord(output, gradients, clipped, weights)
 
-    def train(self, reference: Reference, forgetful: bool = False) -> list[Step]:
+    def train(self, reference: Reference, forgetful: bool = False) -> list[StepRecord]:
         """One device's steps. `forgetful` makes a new optimizer for each."""
         model, steps = copy.deepcopy(reference.module), []
         try:

@@ -8,19 +8,19 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 from torch.distributed.tensor import Partial, Replicate, Shard
 
+from mplearn.checking.judging.error_patterns import explain_gradient, explain_output
 from mplearn.checking.judging.evidence import Evidence
-from mplearn.checking.judging.explanations import explain_gradient, explain_output
 from mplearn.checking.judging.ownership import Claim, WrongShape, input_claims, output_claims
 from mplearn.checking.judging.tensor_diff import Comparison, Explanation, largest
 from mplearn.checking.layouts import Layout
 from mplearn.checking.report import Finding
-from mplearn.checking.running.trial import Observation
+from mplearn.checking.running.ranks import Observation
 from mplearn.wording import format_ranks
 
 _MOST_SUSPECTS = 32  # each costs one forward pass of the reference
 
 
-class Judge:
+class PassJudge:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence, self._ownership = evidence, evidence.ownership
         self._reference, self._seen = evidence.reference, evidence.seen

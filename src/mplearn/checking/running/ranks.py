@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from mplearn.checking.report import InterfaceError
-from mplearn.checking.running.holdings import held_bytes, local, local_gradient, view_of_more
+from mplearn.checking.running.held_memory import held_bytes, local, local_gradient, view_of_more
 from mplearn.checking.running.masks import Mask, MaskWatcher
+from mplearn.checking.running.optimizer_steps import StepRecord, TrainingLoop
 from mplearn.checking.running.peaks import Peak, peak_since_restart
 from mplearn.checking.running.probes import Recording, probing
 from mplearn.checking.running.reference import as_leaves, copies, differ, upstream_gradient
-from mplearn.checking.running.steps import Recipe, Step
 from mplearn.launch import device
 from mplearn.performance import restart_measuring
 from mplearn.performance.meter import uncounted
@@ -49,7 +49,7 @@ class Observation:
     first_call: int = 0  # calls before this one belong to building the module
     first_late_call: int | None = None  # calls from this one on come after backward
     step_calls: slice | None = None  # those of the first optimizer step
-    steps: list[Step] = field(default_factory=list)
+    steps: list[StepRecord] = field(default_factory=list)
     masks: list[Mask] = field(default_factory=list)  # only in a run with dropout on
     forward_calls: int = 0  # how often a custom step called the module
     has_submodules: bool = False
@@ -86,7 +86,7 @@ class Trial:
     after_backward: Callable[[nn.Module], object] | None
     off_limits: Collection[str]
     set_mode: Callable[[nn.Module], nn.Module]  # training or eval, as on the reference
-    recipe: Recipe | None = None
+    loop: TrainingLoop | None = None
     watch_masks: bool = False
     common_seed: int | None = None  # in place of a seed for each rank
     probe: bool = False
@@ -105,7 +105,7 @@ class Trial:
                 raise InterfaceError(f"Expected this rank's nn.Module, but got {module!r:.60}.")
             values = {name: local(p).clone() for name, p in module.named_parameters()}
             seen.held_bytes, seen.view_of_more = held_bytes(module), view_of_more(module)
-            optimizer = self.recipe.optimizer(module) if self.recipe else None
+            optimizer = self.loop.optimizer(module) if self.loop else None
             seen.first_call = calls_so_far()
             seen.has_submodules = any(True for _ in module.children())
             with probing(module) if self.probe else contextlib.nullcontext() as seen.recording:
@@ -113,14 +113,14 @@ class Trial:
         for name, parameter in module.named_parameters():
             before = values.get(name, local(parameter))
             seen.parameters.append(Parameter(name, before, local_gradient(parameter)))
-        if self.recipe:
+        if self.loop:
             with watching(self.off_limits, seen.borrowed):
-                self._train(self.recipe, module, optimizer, inputs, seen)
+                self._train(self.loop, module, optimizer, inputs, seen)
         return seen
 
     def _train(
         self,
-        recipe: Recipe,
+        loop: TrainingLoop,
         module: nn.Module,
         optimizer: Any,
         inputs: list[Any],
@@ -131,12 +131,12 @@ class Trial:
                 f"An optimizer needs step() and zero_grad(), unlike {optimizer!r:.60}."
             )
         start = calls_so_far()
-        seen.steps.append(recipe.take_step(module, optimizer, seen.output))
+        seen.steps.append(loop.take_step(module, optimizer, seen.output))
         seen.step_calls = slice(start, calls_so_far())
-        for number in range(1, recipe.steps):
+        for number in range(1, loop.steps):
             later = Observation(seen.rank)
             self._pass(module, inputs, later, number)
-            seen.steps.append(recipe.take_step(module, optimizer, later.output))
+            seen.steps.append(loop.take_step(module, optimizer, later.output))
         shapes = {p.name: p.values.shape for p in seen.parameters}
         if any({name: w.shape for name, w in s.weights.items()} != shapes for s in seen.steps):
             raise InterfaceError("The parameters must keep their names and shapes between steps.")
@@ -189,18 +189,20 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def watching(modules: Collection[str], calls: list[str]) -> Iterator[None]:
-    """Note in `calls` each function of these modules or packages that this thread calls."""
-    prefixes = tuple(f"{module}." for module in modules)
+def watching(names: Collection[str], calls: list[str]) -> Iterator[None]:
+    """Note in `calls` what this thread calls of these packages, modules or functions."""
+    prefixes = tuple(f"{name}." for name in names)
 
     def on_event(frame: FrameType, event: str, _argument: object) -> None:
-        if event == "call" and f"{frame.f_globals.get('__name__')}.".startswith(prefixes):
-            if getattr(frame.f_globals.get("__spec__"), "_initializing", False):
-                return  # it is only being imported
-            calls.append(f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}")
+        if event != "call":
+            return
+        function = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+        importing = getattr(frame.f_globals.get("__spec__"), "_initializing", False)
+        if f"{function}.".startswith(prefixes) and not importing:
+            calls.append(function)
 
     previous = sys.getprofile()
-    sys.setprofile(on_event if modules else previous)
+    sys.setprofile(on_event if names else previous)
     try:
         yield
     finally:
