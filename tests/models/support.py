@@ -5,7 +5,7 @@ import copy
 import torch
 from torch.overrides import TorchFunctionMode
 
-from mplearn.models import GPTConfig
+from mplearn.models import GPTConfig, make_masks
 from tests.support import assert_same
 
 
@@ -13,6 +13,12 @@ def small(n=1, **changes):
     """A model that n ranks can share, in which little else divides."""
     sizes = {"vocab": 23, "positions": 16, "hidden": 4 * n, "heads": 2 * n, "layers": 2}
     return GPTConfig(**{**sizes, "mlp_hidden": 13, **changes})
+
+
+def llama(n=1, **changes):
+    """The same, with grouped KV heads, and queries that are wider than the model."""
+    sizes = {"key_heads": n, "head_width": 6, "rope_base": 50, "tied": False}
+    return small(n, family="llama", **{**sizes, **changes})
 
 
 @torch.no_grad()
@@ -27,6 +33,11 @@ def batch(config, device="cpu", size=3, length=11):
     tokens, targets = torch.randint(config.vocab, (2, size, length))
     targets[0, 2:7] = -100
     return tokens.to(device), targets.to(device)
+
+
+def packed(tokens):
+    """A mask and positions. These restart inside a document too: RoPE sees only differences."""
+    return make_masks(tokens, 3).attention, make_masks(tokens % 5, 3).positions
 
 
 def assert_same_gradients(share, full, shard):

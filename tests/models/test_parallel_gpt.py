@@ -9,19 +9,30 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import mplearn
-from mplearn.models import GPT, Transformer, TransformerLayer, build_gpt, make_masks, parallelize
+from mplearn.models import GPT, Transformer, TransformerLayer, build_gpt, parallelize
+from mplearn.models.parts import recompute_attention
 from mplearn.parallel.sequence import sequence_indices
-from tests.models.support import LargestTensor, assert_same_gradients, batch, randomised, small
+from tests.models.support import (
+    LargestTensor,
+    assert_same_gradients,
+    batch,
+    llama,
+    packed,
+    randomised,
+    small,
+)
 from tests.parallel.oracle import GROUPS, loss, run_in_group
 from tests.support import assert_same
 
 
-def check_gpt(config, device, shard, own_logits, packed=False, recompute=False):
+def check_gpt(config, device, shard, own_logits, is_packed=False, recompute=None):
     full = randomised(GPT(config), device)
     tokens, targets = batch(config, device)
-    mask, _, positions = make_masks(tokens, 3) if packed else (None,) * 3
+    mask, positions = packed(tokens) if is_packed else (None, None)
     share = shard(full)
-    share.transformer.recompute = recompute
+    share.transformer.recompute = recompute == "full"
+    if recompute == "selective":
+        recompute_attention(share)
     for _ in range(2):  # gradients accumulate
         losses = [model(tokens, targets, mask, positions) for model in (full, share)]
         for value in losses:
@@ -52,7 +63,10 @@ def tensor_parallel(group, rank, n, device):
         shard = partial(parallelize, tensor=group, sequence_parallel=sequence_parallel)
         check_gpt(small(n), device, shard, own_logits)
         config, known = small(n, key_heads=n, tied=False), partial(shard, length=11)
-        check_gpt(config, device, known, own_logits, packed=True, recompute=True)
+        check_gpt(config, device, known, own_logits, is_packed=True, recompute="full")
+        how = "selective" if sequence_parallel else None
+        config = llama(n, layers=1, tied=sequence_parallel)
+        check_gpt(config, device, shard, own_logits, is_packed=sequence_parallel, recompute=how)
     check_stack(small(n), device, partial(parallelize, tensor=group), lambda x: x)
     check_stack(small(n), device, shard, lambda x: x.tensor_split(n, 1)[rank])
 
@@ -65,8 +79,10 @@ def context_parallel(group, rank, n, device):
         def own(x, zigzag=zigzag):
             return x[:, sequence_indices(11, rank, n, zigzag)]
 
-        check_gpt(small(n, key_heads=n, layers=1), device, shard, own, packed=not zigzag)
-    check_stack(small(n), device, partial(shard, length=11), own)
+        check_gpt(small(n, key_heads=n, layers=1), device, shard, own, is_packed=not zigzag)
+        how = "selective" if method == "ulysses" else None
+        check_gpt(llama(n, layers=1), device, shard, own, is_packed=zigzag, recompute=how)
+    check_stack(llama(n), device, partial(shard, length=11), own)
 
 
 @pytest.mark.parametrize("check", [tensor_parallel, context_parallel])
@@ -96,7 +112,10 @@ def test_tensor_sequence_and_context_together(on_backend):
         for method, length in [("ring", 11), ("ulysses", None)]:
             options = {"context_method": method, "zigzag": True, "length": length}
             shard = partial(parallelize, sequence_parallel=True, **groups, **options)
-            check_gpt(small(2), device, shard, own, packed=True, recompute=True)
+            check_gpt(small(2, layers=1), device, shard, own, is_packed=True, recompute="full")
+            check_gpt(
+                llama(4, layers=1), device, shard, own, is_packed=not length, recompute="full"
+            )
 
     run_in_group(check, 4, [0, 1, 2, 3], **on_backend(4))
 
@@ -158,7 +177,7 @@ def test_no_rank_makes_a_tensor_larger_than_its_share_while_building():
     ("attempt", "phrase"),
     [
         (lambda: parallelize(GPT(small(2))), "4 heads cannot be split evenly over 3 ranks"),
-        (lambda: parallelize(GPT(small(3, key_heads=2))), "2 key heads .* Use one of: 1, 2"),
+        (lambda: parallelize(GPT(small(3, key_heads=2))), "2 KV heads .* Use one of: 1, 2"),
         (lambda: parallelize(GPT(small(3, vocab=2))), "vocabulary of 2 cannot be split"),
         (lambda: parallelize(torch.nn.Linear(2, 2)), "not a Linear"),
         (lambda: parallelize(parallelize(TransformerLayer(small(3)))), "parallel already"),

@@ -4,17 +4,17 @@ import pytest
 from torch.distributed.device_mesh import init_device_mesh
 
 import mplearn
-from mplearn.models import GPT, PipelinedGPT, build_gpt, make_masks, parallelize
+from mplearn.models import GPT, PipelinedGPT, build_gpt, parallelize
 from mplearn.parallel.pipeline import build_schedule
-from tests.models.support import assert_same_gradients, batch, randomised, small
+from tests.models.support import assert_same_gradients, batch, llama, packed, randomised, small
 from tests.parallel.oracle import GROUPS, run_in_group
 from tests.support import assert_same
 
 
-def check_step(config, shard, device):
+def check_step(config, shard, device, is_packed=True):
     full = randomised(GPT(config), device)
     tokens, targets = batch(config, device, size=5)
-    mask, _, positions = make_masks(tokens, 3)
+    mask, positions = packed(tokens) if is_packed else (None, None)
     share = shard(full)
     expected = full(tokens, targets, mask, positions)
     expected.backward()
@@ -23,11 +23,15 @@ def check_step(config, shard, device):
 
 
 def in_stages(group, rank, n, device):
-    config = small(layers=2 * n)
-    for name, options in [("1f1b", {"recompute": True}), ("interleaved", {}), ("zb-v", {})]:
+    gpt, rotary = small(layers=2 * n), llama(layers=2 * n)
+    for name, options, config in [
+        ("1f1b", {"recompute": True}, gpt),
+        ("interleaved", {}, rotary),
+        ("zb-v", {}, gpt),
+    ]:
 
         def shard(whole, name=name, options=options):
-            twin = GPT(config).to(device)
+            twin = GPT(whole.config).to(device)
             twin.load_state_dict(whole.state_dict())
             return PipelinedGPT(twin, build_schedule(name, n, 3), group, **options)
 
@@ -52,6 +56,7 @@ def with_everything(_group, rank, n, device):
             return PipelinedGPT(share, schedule, pipeline, layers=layers)
 
         check_step(small(2), shard, device)
+        check_step(llama(4), shard, device, is_packed=recompute)
 
 
 def test_with_tensor_and_sequence_parallelism(on_backend):

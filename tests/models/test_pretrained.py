@@ -11,11 +11,11 @@ from safetensors.torch import load_file, save_file
 from tokenizers import ByteLevelBPETokenizer
 
 import mplearn
-from mplearn.models import PretrainedGPT2, make_masks, parallelize
+from mplearn.models import GPT, PretrainedGPT2, make_masks, parallelize
 from mplearn.models.hub import UnreachableError
 from mplearn.models.pretrained import stored_name
 from mplearn.training.generating import generate
-from tests.models.support import LargestTensor, randomised
+from tests.models.support import LargestTensor, batch, llama, packed, randomised
 from tests.support import assert_same
 
 DISTILGPT2, GPT2 = "distilbert/distilgpt2", "openai-community/gpt2"
@@ -33,6 +33,47 @@ def their_text(source, prompt, tokens):
     given = torch.tensor([tokenizer.encode(prompt).ids])
     text = theirs(source).generate(given, max_new_tokens=tokens, do_sample=False)
     return tokenizer.decode(text[0].tolist())
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_llama_is_that_of_transformers(tied):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = llama(2, tied=tied)
+    sizes = {"vocab_size": 23, "hidden_size": 8, "intermediate_size": 13, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 6}
+    settings = {"rope_theta": 50.0, "rms_norm_eps": 1e-5, "tie_word_embeddings": tied}
+    oracle = randomised(LlamaForCausalLM(LlamaConfig(**sizes, **settings)).double())
+
+    def renamed(value_of):
+        names = {"embedding.token": ["model.embed_tokens"], "norm": ["model.norm"]}
+        names["head"] = ["lm_head"]
+        for number in range(2):
+            for ours, parts in {
+                "attention_norm": ["input_layernorm"],
+                "attention.qkv": [f"self_attn.{each}_proj" for each in "qkv"],
+                "attention.out": ["self_attn.o_proj"],
+                "mlp_norm": ["post_attention_layernorm"],
+                "mlp.up": ["mlp.gate_proj", "mlp.up_proj"],
+                "mlp.down": ["mlp.down_proj"],
+            }.items():
+                paths = [f"model.layers.{number}.{part}" for part in parts]
+                names[f"transformer.layers.{number}.{ours}"] = paths
+        return {
+            f"{ours}.weight": torch.cat([value_of(oracle.get_submodule(p).weight) for p in paths])
+            for ours, paths in names.items()
+        }
+
+    model, (tokens, targets) = GPT(config).double(), batch(config)
+    model.load_state_dict(renamed(torch.Tensor.detach))
+    close = {"rtol": 1e-5, "atol": 1e-6}  # their norms and angles are in float32
+    for mask, positions in (None, None), packed(tokens):
+        logits = model(tokens, None, mask, positions)
+        expected = oracle(tokens, attention_mask=mask, position_ids=positions).logits
+        torch.testing.assert_close(logits, expected, **close)
+        (model.loss(logits, targets) + model.loss(expected, targets)).backward()
+    gradients = {name: p.grad for name, p in model.named_parameters(remove_duplicate=False)}
+    torch.testing.assert_close(gradients, renamed(lambda weight: weight.grad), **close)
 
 
 def downloaded(name):

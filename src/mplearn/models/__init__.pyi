@@ -1,4 +1,5 @@
 from .config import GPTConfig as GPTConfig
+from .config import TransformerConfig as TransformerConfig
 from .encoder import EncoderClassifier as EncoderClassifier
 from .encoder import OnDevices as OnDevices
 from .gpt import GPT as GPT

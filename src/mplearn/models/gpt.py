@@ -1,34 +1,38 @@
-"""GPT-2 (Radford et al. 2019) on one device: the reference for every parallel form of it."""
+"""A GPT-2 or a Llama on one device: the reference for every parallel form of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mplearn.models.config import GPTConfig
-from mplearn.models.transformer import Transformer
-from mplearn.models.weights import TOKEN_EMBEDDING, Source, fill, random_weights
+from mplearn.config import TransformerConfig
+from mplearn.models.transformer import Transformer, attention_arguments, make_norm
+from mplearn.models.weights import TOKEN_EMBEDDING, Source, fill, random_source
+from mplearn.parallel.shards import IGNORE_INDEX
 
-IGNORED = -100  # a target that does not count
+IGNORED = IGNORE_INDEX  # TEMPORARY
 
 Share = TypeVar("Share", bound=nn.Module)
 
 
 class Embeddings(nn.Module):
-    """A token's vector plus its position's."""
+    """A token's vector, plus its position's unless attention has RoPE."""
 
-    def __init__(self, config: GPTConfig) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.token: nn.Module = nn.Embedding(config.vocab, config.hidden)
-        self.position = nn.Embedding(config.positions, config.hidden)
+        self.position = None if config.has_rope else nn.Embedding(config.positions, config.hidden)
         self.dropout: nn.Module = nn.Dropout(config.dropout)
         self.own_tokens: nn.Module = nn.Identity()  # on one device, all of them
 
     def forward(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+        if self.position is None:
+            return self.dropout(self.token(self.own_tokens(tokens)))
         if positions is None:
             length, longest = tokens.size(-1), self.position.num_embeddings
             if length > longest:
@@ -52,20 +56,22 @@ class CrossEntropy(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, config: GPTConfig) -> None:
+    """A decoder-only language model, of the family that `config` names."""
+
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
         with torch.device("meta"):  # shapes first: the values are drawn once, below
             self.embedding: nn.Module | None = Embeddings(config)
             self.transformer = Transformer(config)
-            self.norm: nn.Module | None = nn.LayerNorm(config.hidden, config.norm_eps)
+            self.norm: nn.Module | None = make_norm(config)
             self.head: nn.Module | None = nn.Linear(config.hidden, config.vocab, bias=False)
         self.loss: nn.Module = CrossEntropy()
         if config.tied:
             self.head.weight = self.get_parameter(TOKEN_EMBEDDING)
         if (device := torch.get_default_device()).type != "meta":
             seed = int(torch.randint(2**31, (), device="cpu"))
-            fill(self, random_weights(config, seed), device)
+            fill(self, random_source(_shapes_of(self), config.layers, seed), device)
 
     def forward(
         self,
@@ -81,15 +87,31 @@ class GPT(nn.Module):
         """
         if self.embedding is not None:
             x = self.embedding(x, positions)  # [batch, s, h]
-        x = self.transformer(x, mask)
+        for_rope = positions if self.config.has_rope else None
+        x = self.transformer(x, *attention_arguments(mask, for_rope))
         if self.norm is None or self.head is None:
             return x
         logits = self.head(self.norm(x))
         return logits if targets is None else self.loss(logits, targets)
 
 
+@functools.lru_cache(maxsize=16)
+def parameter_shapes(config: TransformerConfig) -> Mapping[str, torch.Size]:
+    """The whole model's parameters, by name. A tied LM head is listed only as the embedding."""
+    with torch.device("meta"):
+        return _shapes_of(GPT(config))
+
+
+def _shapes_of(module: nn.Module) -> dict[str, torch.Size]:
+    return {name: parameter.shape for name, parameter in module.named_parameters()}
+
+
+def random_weights(config: TransformerConfig, seed: int) -> Source:
+    return random_source(parameter_shapes(config), config.layers, seed)
+
+
 def build_gpt(
-    config: GPTConfig,
+    config: TransformerConfig,
     shard: Callable[[GPT], Share] | None = None,
     *,
     seed: int = 0,
@@ -105,7 +127,7 @@ def build_gpt(
 
 def build_from(
     source: Source,
-    config: GPTConfig,
+    config: TransformerConfig,
     shard: Callable[[GPT], Share] | None,
     device: torch.device | str | None,
     dtype: torch.dtype | None,

@@ -1,23 +1,18 @@
-"""Put parallel parts into the one-device GPT. Its `forward` methods stay as they are."""
+"""Put parallel parts into the one-device model. Its `forward` methods stay as they are."""
 
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
-from mplearn.models.gpt import GPT, Embeddings
-from mplearn.models.parts import (
-    CONTEXT_METHODS,
-    ContextAttention,
-    ContextLoss,
-    OwnTokens,
-    VocabParallelLoss,
-    sum_gradients_over,
-)
+from mplearn.models import parts
+from mplearn.models.gpt import GPT, CrossEntropy, Embeddings
+from mplearn.models.layers import GatedMLP
 from mplearn.models.transformer import MLP, SelfAttention, Transformer, TransformerLayer
 from mplearn.parallel import (
     ColumnParallelLinear,
@@ -28,11 +23,9 @@ from mplearn.parallel import (
     StreamDropout,
     VocabParallelEmbedding,
 )
-from mplearn.parallel.modules import ParallelModule
-from mplearn.parallel.sequence import sequence_indices
-from mplearn.parallel.shards import rank_and_size
-
-_KNOWN = GPT, Embeddings, Transformer, TransformerLayer, SelfAttention, MLP
+from mplearn.parallel.modules import ParallelModule, shard_specs_in
+from mplearn.parallel.self_attention import RoPE, attend
+from mplearn.parallel.shards import rank_and_size, shard_range
 
 
 def parallelize(
@@ -49,21 +42,23 @@ def parallelize(
 ) -> Any:
     """This rank's share of a GPT, or of one of its parts. `module` is left as it was.
 
-    tensor: the group that shares out the heads, the MLP and the vocabulary. If no group at all is
+    tensor: the TP group, which shards the heads, the MLP and the vocabulary. If no group at all is
         named, this is the default group.
-    sequence_parallel: between its pairs of layers, that group also shares out the tokens.
-    context: the group that shares out the tokens throughout, in `zigzag` or contiguous pieces.
+    sequence_parallel: outside attention and the MLP, that group also shards the tokens.
+    context: the CP group, which shards the tokens throughout, in `zigzag` or contiguous order.
     context_method: how attention then reaches the other tokens: "ring" or "ulysses".
     length: that of every sequence, if it is known. The ranks then need not exchange their sizes.
     seed: of the dropout masks. Ranks that are given different batches should have different ones.
     sum_gradients: False leaves the sum over `context` to you, to do with that over data replicas.
+
+    A part that it does not know is refused: it might mix tokens, or need a sum of its gradients.
     """
-    if not isinstance(module, _KNOWN):
-        names = ", ".join(kind.__name__ for kind in _KNOWN)
-        raise ValueError(f"parallelize takes mplearn's {names}, not a {type(module).__name__}.")
+    if not isinstance(module, tuple(_FORMS)):
+        names = ", ".join(kind.__name__ for kind in _FORMS)
+        raise ValueError(f"parallelize takes one of {names}, not a {type(module).__name__}.")
     if any(isinstance(part, ParallelModule) for part in module.modules()):
         raise ValueError("This module is parallel already. Name all the groups in one call.")
-    if context_method not in CONTEXT_METHODS:
+    if context_method not in parts.CONTEXT_METHODS:
         raise ValueError(f'context_method must be "ring" or "ulysses", not {context_method!r}.')
     if tensor is None and context is None:
         tensor = dist.group.WORLD
@@ -74,19 +69,11 @@ def parallelize(
             "zigzag is a way to split tokens over the context group. Pass context= too."
         )
 
-    share: nn.Module = copy.deepcopy(module)
-    plan = _Plan(tensor, sequence_parallel, length, (seed,))
-    if context is not None:
-        rank, ranks = rank_and_size(context)
-        own_length = length and len(sequence_indices(length, rank, ranks, zigzag))
-        plan = replace(plan, length=own_length, key=(seed, rank))
-    if tensor is not None:
-        share = _split_weights(share, plan)
-    _use_streams(share, plan)
-    if context is not None:
-        _split_tokens(share, plan, context, context_method, zigzag, length)
-        if sum_gradients:
-            sum_gradients_over(share, context)
+    plan = _Plan(tensor, sequence_parallel, context, context_method, zigzag, length, seed)
+    share = _convert(copy.deepcopy(module), "", plan, {})
+    _restore_ties(module, share)
+    if context is not None and sum_gradients:
+        parts.sum_gradients_over(share, context)
     for part in share.modules():
         part.training = module.training
     return share
@@ -94,66 +81,175 @@ def parallelize(
 
 @dataclass(frozen=True)
 class _Plan:
-    group: dist.ProcessGroup | None  # the tensor group
+    tensor: dist.ProcessGroup | None
     sequence_parallel: bool
-    length: int | None  # of the sequences that the tensor group sees
-    key: tuple[int, ...]  # of the streams that the tensor group shares
+    context: dist.ProcessGroup | None
+    context_method: str
+    zigzag: bool
+    length: int | None
+    seed: int
 
     def stream(self, name: str, separate: bool) -> RandomStream:
         """Each dropout has its own, so that its masks do not depend on what else a rank runs."""
-        rank = [dist.get_rank(self.group)] if separate and self.group is not None else []
-        return RandomStream(*self.key, name, *rank)
+        cp_rank = [] if self.context is None else [rank_and_size(self.context)[0]]
+        tp_rank = [dist.get_rank(self.tensor)] if separate and self.tensor is not None else []
+        return RandomStream(self.seed, *cp_rank, name, *tp_rank)
 
-    def options(self, **more: Any) -> dict[str, Any]:
-        return {"group": self.group, "sequence_parallel": self.sequence_parallel, **more}
+    def row_options(self) -> dict[str, Any]:
+        return {"group": self.tensor, "sequence_parallel": self.sequence_parallel}
 
+    def column_options(self) -> dict[str, Any]:
+        length = self.length
+        if length and self.context is not None:  # the TP group sees only this CP rank's tokens
+            length = len(shard_range(length, self.context))
+        return self.row_options() | {"length": length}
 
-def _split_weights(module: Any, plan: _Plan, name: str = "") -> nn.Module:
-    if isinstance(module, SelfAttention):
-        options = plan.options(length=plan.length, stream=plan.stream(name, separate=True))
-        return ParallelSelfAttention.from_attention(module, **options)
-    if isinstance(module, nn.LayerNorm) and plan.sequence_parallel:
-        return SequenceParallelNorm(module, plan.group)
-
-    for child_name, child in module.named_children():
-        setattr(module, child_name, _split_weights(child, plan, f"{name}.{child_name}"))
-    part: Any = module
-    if isinstance(module, MLP):
-        part.up = ColumnParallelLinear.from_linear(part.up, **plan.options(length=plan.length))
-        part.down = RowParallelLinear.from_linear(part.down, **plan.options())
-    elif isinstance(module, Embeddings):
-        part.token = VocabParallelEmbedding.from_embedding(part.token, plan.group)
-        if plan.sequence_parallel:
-            part.dropout = nn.Sequential(OwnTokens(plan.group), part.dropout)
-    elif isinstance(module, GPT):
-        part.head = ColumnParallelLinear.from_linear(part.head, **plan.options(length=plan.length))
-        if module.config.tied:
-            part.head.weight = part.embedding.token.weight
-        part.loss = VocabParallelLoss(module.config.vocab, plan.group)
-    return module
+    def own_tokens(self) -> parts.OwnTokens:
+        """Of token ids, targets or positions, under context parallelism."""
+        return parts.OwnTokens(self.context, self.zigzag, dim=-1)
 
 
-def _use_streams(module: nn.Module, plan: _Plan) -> None:
-    """These dropouts see replicated tensors, unless sequence parallelism has sharded them."""
-    for name, part in list(module.named_modules()):
-        if isinstance(part, nn.Dropout):
-            stream = plan.stream(name, separate=plan.sequence_parallel)
-            module.set_submodule(name, StreamDropout(part.p, stream))
+def _gpt(gpt: Any, name: str, plan: _Plan) -> nn.Module:
+    if plan.tensor is not None:
+        gpt.head = ColumnParallelLinear.from_linear(gpt.head, **plan.column_options())
+        gpt.loss = parts.VocabParallelLoss(gpt.head.out_features, plan.tensor)
+    if plan.context is not None:
+        gpt.loss = parts.ContextLoss(gpt.loss, plan.own_tokens())
+    return gpt
 
 
-def _split_tokens(
-    module: nn.Module,
-    plan: _Plan,
-    group: dist.ProcessGroup,
-    method: str,
-    zigzag: bool,
-    length: int | None,
-) -> None:
-    for name, part in list(module.named_modules()):
-        if isinstance(part, SelfAttention | ParallelSelfAttention):
-            stream = plan.stream(f"{name}.attend", separate=True)
-            part.attend = ContextAttention(method, group, zigzag, length, stream)
-        elif isinstance(part, Embeddings):
-            part.own_tokens = OwnTokens(group, zigzag, dim=-1)
-        elif isinstance(part, GPT):
-            part.loss = ContextLoss(part.loss, OwnTokens(group, zigzag, dim=-1))
+def _embeddings(embeddings: Any, name: str, plan: _Plan) -> nn.Module:
+    if plan.tensor is not None:
+        embeddings.token = VocabParallelEmbedding.from_embedding(embeddings.token, plan.tensor)
+    if plan.sequence_parallel:
+        if isinstance(embeddings.dropout, StreamDropout):  # checkpoints know it by its final name
+            embeddings.dropout.stream = plan.stream(_path(name, "dropout.1"), separate=True)
+        embeddings.dropout = nn.Sequential(parts.OwnTokens(plan.tensor), embeddings.dropout)
+    if plan.context is not None:
+        embeddings.own_tokens = plan.own_tokens()
+    return embeddings
+
+
+def _attention(attention: Any, name: str, plan: _Plan) -> nn.Module:
+    if attention.attend is not attend:
+        raise _unknown(_path(name, "attend"), "it is not mplearn's own function")
+    if plan.tensor is not None:
+        stream = plan.stream(name and f".{name}", separate=True)
+        options = plan.column_options()
+        attention = ParallelSelfAttention.from_attention(attention, stream=stream, **options)
+    if plan.context is not None:
+        stream = plan.stream(f"{name}.attend", separate=True)
+        attention.attend = parts.ContextAttention(
+            plan.context_method, plan.context, plan.zigzag, plan.length, stream
+        )
+        if attention.rope is not None:
+            attention.rope = parts.ContextRoPE(attention.rope, plan.own_tokens(), plan.length)
+    return attention
+
+
+def _mlp(mlp: Any, name: str, plan: _Plan) -> nn.Module:
+    if plan.tensor is not None:
+        options = plan.column_options()
+        if isinstance(mlp, GatedMLP):
+            mlp.gate = ColumnParallelLinear.from_linear(mlp.gate, **options)
+        elif mlp.gated:  # a rank needs the same features of both halves
+            options["sections"] = [mlp.down.in_features] * 2
+        mlp.up = ColumnParallelLinear.from_linear(mlp.up, **options)
+        mlp.down = RowParallelLinear.from_linear(mlp.down, **plan.row_options())
+    return mlp
+
+
+def _norm(norm: Any, name: str, plan: _Plan) -> nn.Module:
+    if len(norm.normalized_shape) > 1 and plan.context is not None:
+        raise _unknown(name, "it normalises over several tokens")
+    return SequenceParallelNorm(norm, plan.tensor) if plan.sequence_parallel else norm
+
+
+def _dropout(dropout: Any, name: str, plan: _Plan) -> nn.Module:
+    """It sees a replicated tensor, unless sequence parallelism has sharded that."""
+    return StreamDropout(dropout.p, plan.stream(name, separate=plan.sequence_parallel))
+
+
+class _Form(NamedTuple):
+    """How to make one type of module parallel."""
+
+    convert: Callable[[Any, str, _Plan], nn.Module] = lambda module, name, plan: module
+    slots: Mapping[str, type] = {}  # the children that `convert` deals with, and their types
+    is_open: bool = False  # it may have other children, which work on the residual stream
+
+
+_FORMS: dict[type, _Form] = {
+    GPT: _Form(_gpt, {"head": nn.Linear, "loss": CrossEntropy}, is_open=True),
+    Embeddings: _Form(
+        _embeddings,
+        {"token": nn.Embedding, "position": nn.Embedding, "own_tokens": nn.Identity},
+        is_open=True,
+    ),
+    SelfAttention: _Form(_attention, {"qkv": nn.Linear, "rope": RoPE, "out": nn.Linear}),
+    MLP: _Form(_mlp, {"up": nn.Linear, "down": nn.Linear}),
+    GatedMLP: _Form(_mlp, {"gate": nn.Linear, "up": nn.Linear, "down": nn.Linear}),
+    **dict.fromkeys([nn.LayerNorm, nn.RMSNorm], _Form(_norm)),
+    **dict.fromkeys([StreamDropout, nn.Dropout], _Form(_dropout)),
+    **dict.fromkeys(
+        [Transformer, TransformerLayer, nn.Sequential, nn.ModuleList, nn.Identity],
+        _Form(is_open=True),
+    ),
+}
+_WEIGHTED = nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm  # only these own parameters
+
+
+def _convert(module: nn.Module, name: str, plan: _Plan, done: dict[nn.Module, Any]) -> nn.Module:
+    """The parallel form of `module`, which is used up. One that sits in two places still does."""
+    if module not in done:
+        kind = next((kind for kind in _FORMS if isinstance(module, kind)), None)
+        if kind is None:
+            raise _unknown(name, f"it is a {type(module).__name__}")
+        form = _FORMS[kind]
+        _check(module, name, kind, form)
+        for slot, child in module._modules.items():
+            if child is not None and slot in form.slots:
+                _check(child, _path(name, slot), form.slots[slot], _Form())
+            elif child is not None:
+                setattr(module, slot, _convert(child, _path(name, slot), plan, done))
+        done[module] = form.convert(module, name, plan)
+    return done[module]
+
+
+def _check(module: nn.Module, name: str, kind: Any, form: _Form) -> None:
+    """Refuse a module unless it computes just what a plain `kind` does."""
+    own = type(module).__name__
+    if not isinstance(module, kind):
+        raise _unknown(name, f"it is a {own}, where a {kind.__name__} is expected")
+    if getattr(module.forward, "__func__", None) is not kind.forward:
+        raise _unknown(name, f"this {own} has its own forward, in place of {kind.__name__}'s")
+    usual = ("weight", "bias") if kind in _WEIGHTED else ()
+    extra = [slot for slot, _ in module.named_parameters(recurse=False) if slot not in usual]
+    if not form.is_open:
+        extra += [slot for slot, _ in module.named_children() if slot not in form.slots]
+    if extra:
+        raise _unknown(_path(name, extra[0]), f"a plain {kind.__name__} has no such part")
+
+
+def _restore_ties(whole: nn.Module, share: nn.Module) -> None:
+    """Parameters that were one, such as the embedding and a tied LM head, become one again."""
+    specs = shard_specs_in(share)
+    first_names: dict[Tensor, str] = {}
+    for name, parameter in whole.named_parameters(remove_duplicate=False):
+        if (first := first_names.setdefault(parameter, name)) != name:
+            shard = share.get_parameter(first)
+            if specs.get(shard) != specs.get(share.get_parameter(name)):
+                raise _unknown(name, f"it is tied to {first}, which is sharded in another way")
+            owner, _, slot = name.rpartition(".")
+            setattr(share.get_submodule(owner), slot, shard)
+
+
+def _path(name: str, slot: str) -> str:
+    return f"{name}.{slot}" if name else slot
+
+
+def _unknown(name: str, why: str) -> ValueError:
+    return ValueError(
+        f"parallelize does not know how to shard {name or 'this model'}: {why}. Use the standard "
+        "part while you call parallelize, then put in a parallel version of your own, built from "
+        "mplearn.parallel's layers."
+    )

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from mplearn.models.gpt import IGNORED
 from mplearn.parallel import (
     RandomStream,
     recompute,
     reduce_from_group,
     vocab_parallel_cross_entropy,
 )
-from mplearn.parallel.communication import sum_over_ranks
+from mplearn.parallel.collectives import sum_over_ranks
+from mplearn.parallel.communication import sizes_by_rank
 from mplearn.parallel.modules import ParallelModule
+from mplearn.parallel.self_attention import dropout_rng
 from mplearn.parallel.sequence import ring_attention, split_sequence, ulysses_attention
-from mplearn.parallel.shards import Group, rank_and_size
+from mplearn.parallel.shards import IGNORE_INDEX, Group, rank_and_size
 
 CONTEXT_METHODS: dict[str, Any] = {"ring": ring_attention, "ulysses": ulysses_attention}
 
@@ -35,7 +36,7 @@ class VocabParallelLoss(ParallelModule):
 
 
 class OwnTokens(ParallelModule):
-    """Keeps this rank's piece of a sequence."""
+    """Keeps this rank's shard of a sequence."""
 
     def __init__(self, group: Group, zigzag: bool = False, dim: int = -2) -> None:
         super().__init__()
@@ -55,13 +56,27 @@ class ContextLoss(nn.Module):
     def forward(
         self, logits: Tensor, targets: Tensor, reduction: str = "mean", label_smoothing: float = 0.0
     ) -> Tensor:
-        # The targets were shifted before this split, so none is lost at a seam.
+        # The targets were shifted before this split, so none is lost at a shard boundary.
         mine = self.own_tokens(targets)
         if reduction not in ("mean", "sum"):
             return self.loss(logits, mine, reduction, label_smoothing)
         term = self.loss(logits, mine, "sum", label_smoothing)
         total = reduce_from_group(term, self.own_tokens.group)
-        return total if reduction == "sum" else total / (targets != IGNORED).sum()
+        return total if reduction == "sum" else total / (targets != IGNORE_INDEX).sum()
+
+
+class ContextRoPE(nn.Module):
+    """Rotates this rank's tokens by their positions in the whole sequence, before they travel."""
+
+    def __init__(self, rope: nn.Module, own_tokens: OwnTokens, length: int | None) -> None:
+        super().__init__()
+        self.rope, self.own_tokens, self.length = rope, own_tokens, length
+
+    def forward(self, q: Tensor, k: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+        if positions is None:
+            length = sum(sizes_by_rank(q, -2, self.length, self.own_tokens.group))
+            positions = torch.arange(length, device=q.device)
+        return self.rope(q, k, self.own_tokens(positions))
 
 
 class ContextAttention(ParallelModule):
@@ -76,7 +91,7 @@ class ContextAttention(ParallelModule):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *, dropout: float, **masks: Any) -> Tensor:
         options = {"length": self.length, "zigzag": self.zigzag, "dropout": dropout, **masks}
-        with self.stream.drawing(q.device) if dropout else contextlib.nullcontext():
+        with dropout_rng(self.stream, dropout, q.device):
             return CONTEXT_METHODS[self.method](q, k, v, self.group, **options)
 
     def extra_repr(self) -> str:

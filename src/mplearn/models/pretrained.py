@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from mplearn.errors import UsageError
 from mplearn.models.config import GPTConfig
-from mplearn.models.gpt import GPT, Share, build_from
+from mplearn.models.gpt import GPT, Share, build_from, parameter_shapes
 from mplearn.models.hub import ModelFiles
-from mplearn.models.weights import Source, whole_shapes
+from mplearn.models.weights import Source
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -144,16 +144,14 @@ class PretrainedGPT2:
                     key,
                     file.get_slice(key).get_shape(),
                 )
-        with torch.device("meta"):
-            names = [name for name, _ in GPT(self.config).named_parameters()]
-        shape_of, places = whole_shapes(self.config), {}
-        for name in names:
+        places = {}
+        for name, whole in parameter_shapes(self.config).items():
             if (key := stored_name(name)) not in stored:
                 raise UsageError(
                     f"{self.name}'s weights lack {key}, which its config.json implies."
                 )
             path, full_key, shape = stored[key]
-            expected = list(shape_of(name)[:: -1 if is_transposed(name) else 1])
+            expected = list(whole[:: -1 if is_transposed(name) else 1])
             if shape != expected:
                 raise UsageError(
                     f"{self.name}'s {key} is {shape}, but its config.json implies {expected}."
@@ -166,13 +164,14 @@ class PretrainedGPT2:
     def _source(self) -> Source:
         places = self._places
 
-        def read(name: str, dim: int, part: range) -> Tensor:
+        def read(name: str, block: Sequence[range]) -> Tensor:
             path, key = places[name]
-            stored, wanted = _open(path).get_slice(key), slice(part.start, part.stop)
+            stored, wanted = (
+                _open(path).get_slice(key),
+                tuple(slice(r.start, r.stop) for r in block),
+            )
             with torch.device("cpu"):
-                if is_transposed(name):
-                    return (stored[:, wanted] if dim == 0 else stored[wanted]).T
-                return stored[wanted] if dim == 0 else stored[:, wanted]
+                return stored[wanted[::-1]].T if is_transposed(name) else stored[wanted]
 
         return read
 

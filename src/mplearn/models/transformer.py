@@ -1,21 +1,21 @@
-"""GPT-2's transformer on one device. `parallelize` puts parallel parts into these very classes."""
+"""The transformer on one device. `parallelize` puts parallel parts into these very classes."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mplearn.models.config import GPTConfig
-from mplearn.parallel.heads import attend, check_heads
+from mplearn.config import TransformerConfig
+from mplearn.parallel.heads import check_heads
 from mplearn.parallel.recomputation import recompute
+from mplearn.parallel.self_attention import SelfAttentionBase
 
 
-class SelfAttention(nn.Module):
+class SelfAttention(SelfAttentionBase):
     """Multi-head attention. One matrix makes all of Q, then all of K, then all of V.
 
-    With fewer `key_heads` than `heads`, neighbouring query heads share their keys and values.
+    With fewer `key_heads` (KV heads) than `heads`, neighbouring query heads share one: grouped-query
+    attention. `head_width` is hidden / heads, unless given. `rope_base` turns RoPE on.
     """
 
     def __init__(
@@ -27,61 +27,86 @@ class SelfAttention(nn.Module):
         causal: bool = True,
         bias: bool = True,
         dropout: float = 0.0,
+        head_width: int | None = None,
+        rope_base: float | None = None,
     ) -> None:
-        super().__init__()
-        self.heads, self.key_heads = heads, heads if key_heads is None else key_heads
-        check_heads(hidden, heads, self.key_heads)
-        self.head_width, self.causal, self.dropout = hidden // heads, causal, dropout
-        self.qkv = nn.Linear(hidden, (heads + 2 * self.key_heads) * self.head_width, bias)
-        self.attend: Callable[..., Tensor] = attend
-        self.out = nn.Linear(hidden, hidden, bias)
-
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        heads = self.qkv(x).unflatten(-1, (-1, self.head_width))  # [batch, s, all the heads, d]
-        parts = heads.split([self.heads, self.key_heads, self.key_heads], -2)
-        q, k, v = (part.transpose(-2, -3) for part in parts)  # [batch, heads, s, d]
-        dropout = self.dropout if self.training else 0.0
-        y = self.attend(q, k, v, causal=self.causal, mask=mask, dropout=dropout)
-        return self.out(y.transpose(-2, -3).flatten(-2))  # [batch, s, h]
+        key_heads = heads if key_heads is None else key_heads
+        width = heads * head_width if head_width else hidden
+        check_heads(width, heads, key_heads)
+        super().__init__(heads, key_heads, width // heads, causal, dropout, rope_base)
+        self.qkv = nn.Linear(hidden, (heads + 2 * key_heads) * self.head_width, bias)
+        self.out = nn.Linear(width, hidden, bias)
 
 
 class MLP(nn.Module):
-    def __init__(self, hidden: int, mlp_hidden: int) -> None:
+    """GELU between two linear layers or, if `gated`, SwiGLU.
+
+    SwiGLU's gate is fused into `up`, as in Megatron, so TP needs no more collectives than for GELU.
+    """
+
+    def __init__(
+        self, hidden: int, mlp_hidden: int, gated: bool = False, bias: bool = True
+    ) -> None:
         super().__init__()
-        self.up: nn.Module = nn.Linear(hidden, mlp_hidden)
-        self.down: nn.Module = nn.Linear(mlp_hidden, hidden)
+        self.gated = gated
+        self.up: nn.Module = nn.Linear(hidden, (1 + gated) * mlp_hidden, bias)
+        self.down: nn.Module = nn.Linear(mlp_hidden, hidden, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.gelu(self.up(x), approximate="tanh"))
+        if not self.gated:
+            return self.down(F.gelu(self.up(x), approximate="tanh"))
+        gate, up = self.up(x).chunk(2, -1)
+        return self.down(F.silu(gate) * up)
+
+
+def make_norm(config: TransformerConfig) -> nn.Module:
+    return (nn.LayerNorm if config.has_biases else nn.RMSNorm)(config.hidden, config.norm_eps)
 
 
 class TransformerLayer(nn.Module):
-    def __init__(self, config: GPTConfig) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.attention_norm = nn.LayerNorm(config.hidden, config.norm_eps)
+        self.attention_norm = make_norm(config)
         self.attention = SelfAttention(
-            config.hidden, config.heads, config.key_heads, dropout=config.dropout
+            config.hidden,
+            config.heads,
+            config.key_heads,
+            bias=config.has_biases,
+            dropout=config.dropout,
+            head_width=config.head_width,
+            rope_base=config.rope_base if config.has_rope else None,
         )
         self.attention_dropout = nn.Dropout(config.dropout)
-        self.mlp_norm = nn.LayerNorm(config.hidden, config.norm_eps)
-        self.mlp = MLP(config.hidden, config.mlp_hidden or 4 * config.hidden)
+        self.mlp_norm = make_norm(config)
+        self.mlp = MLP(config.hidden, config.widths()[2], config.is_gated, config.has_biases)
         self.mlp_dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        x = x + self.attention_dropout(self.attention(self.attention_norm(x), mask))
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, positions: Tensor | None = None
+    ) -> Tensor:
+        others = attention_arguments(mask, positions)
+        x = x + self.attention_dropout(self.attention(self.attention_norm(x), *others))
         return x + self.mlp_dropout(self.mlp(self.mlp_norm(x)))
 
 
 class Transformer(nn.Module):
     """A stack of layers. With `recompute` set, each saves only its input for backward."""
 
-    def __init__(self, config: GPTConfig) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         # A slice of an nn.Sequential keeps its layers' numbers, which a pipeline stage needs.
         self.layers = nn.Sequential(*(TransformerLayer(config) for _ in range(config.layers)))
         self.recompute = False
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, positions: Tensor | None = None
+    ) -> Tensor:
+        others = attention_arguments(mask, positions)
         for layer in self.layers:
-            x = recompute(layer, x, mask) if self.recompute else layer(x, mask)
+            x = recompute(layer, x, *others) if self.recompute else layer(x, *others)
         return x
+
+
+def attention_arguments(mask: Tensor | None, positions: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Positions go along only if there are any, so a user's own part may take just (x, mask)."""
+    return (mask,) if positions is None else (mask, positions)

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mplearn.models.config import GPTConfig
 from mplearn.parallel.dropout import RandomStream
-from mplearn.parallel.modules import ShardSpec, shard_specs_in
+from mplearn.parallel.modules import shard_specs_in
 
 TOKEN_EMBEDDING = "embedding.token.weight"
 
-# Takes a parameter's name in the whole GPT, a dimension and a range, and gives that part of it.
-Source = Callable[[str, int, range], Tensor]
+# Takes a parameter's name in the whole model and a range for each dimension, and gives that part.
+Source = Callable[[str, Sequence[range]], Tensor]
 
 _BLOCK = 2**16  # about how many random numbers are drawn at a time
 
@@ -32,51 +32,54 @@ def fill(
             continue
         if name == "head.weight" and gpt.config.tied:
             name = TOKEN_EMBEDDING
-        ((dim, ranges, _),) = specs.get(
-            parameter, [ShardSpec(0, (range(parameter.size(0)),), None)]
-        )
+        ranges = [(range(size),) for size in parameter.shape]  # of the whole, along each dimension
+        for spec in specs.get(parameter, ()):
+            ranges[spec.dim] = spec.ranges
         values = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
-        for place, part in zip(values.split([*map(len, ranges)], dim), ranges):
-            place.copy_(source(name, dim, part))
+        places = [values]
+        for dim, along in enumerate(ranges):
+            places = [part for place in places for part in place.split([*map(len, along)], dim)]
+        for place, block in zip(places, itertools.product(*ranges)):
+            place.copy_(source(name, block))
         # The parameter stays the same object, so ties survive.
         torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
 
 
-def whole_shapes(config: GPTConfig) -> Callable[[str], tuple[int, ...]]:
-    """The shape of each of a GPT's parameters, by its name."""
-    h, wide = config.hidden, config.mlp_hidden or 4 * config.hidden
-    qkv = h + 2 * (config.key_heads or config.heads) * (h // config.heads)
-    matrices = {"qkv": (qkv, h), "out": (h, h), "up": (wide, h), "down": (h, wide)}
-    matrices |= {"token": (config.vocab, h), "head": (config.vocab, h)}
-    matrices |= {"position": (config.positions, h)}
+def random_source(shapes: Mapping[str, Sequence[int]], layers: int, seed: int) -> Source:
+    """GPT-2's initialisation, for a model of that many `layers` with parameters of these `shapes`."""
 
-    def shape_of(name: str) -> tuple[int, ...]:
-        layer, kind = name.split(".")[-2:]
-        shape = matrices.get(layer, (h,))  # the rest are norms
-        return shape if kind == "weight" else shape[:1]
-
-    return shape_of
-
-
-def random_weights(config: GPTConfig, seed: int) -> Source:
-    """GPT-2's initialisation. Each block of rows has its own seed, so any part can be drawn alone."""
-    shape_of = whole_shapes(config)
-
-    def draw(name: str, dim: int, part: range) -> Tensor:
-        if len(shape := shape_of(name)) == 1:
-            return torch.full([len(part)], float(name.endswith("weight")), device="cpu")
+    def draw(name: str, block: Sequence[range]) -> Tensor:
+        values = torch.empty([*map(len, block)], dtype=torch.float32, device="cpu")
+        if len(block) < 2:
+            return values.fill_(name.endswith("weight"))  # a norm's gain is 1, and a bias is 0
+        if name not in shapes:
+            raise ValueError(f"The config implies no {name}. Give it values before it is added.")
         # Each layer adds two terms to the residual stream, and their sum should stay small.
         adds_to_residual = name.endswith(("out.weight", "down.weight"))
-        spread = 0.02 / math.sqrt(2 * config.layers if adds_to_residual else 1)
-        rows, columns = (part, range(shape[1])) if dim == 0 else (range(shape[0]), part)
-        values = torch.empty(len(rows), len(columns), dtype=torch.float32, device="cpu")
-        height = min(shape[0], math.ceil(_BLOCK / shape[1]))
-        for top in range(rows.start - rows.start % height, rows.stop, height):
-            generator = torch.Generator().manual_seed(RandomStream(seed, name, top).next_seed())
-            block = values.new_empty(height, shape[1]).normal_(0, spread, generator=generator)
-            first, last = max(top, rows.start), min(top + height, rows.stop)
-            wanted = block[first - top : last - top, columns.start : columns.stop]
-            values[first - rows.start : last - rows.start] = wanted
+        spread = 0.02 / math.sqrt(2 * layers if adds_to_residual else 1)
+        (*stacked, rows, columns), (height, width) = block, shapes[name][-2:]
+        height = min(height, math.ceil(_BLOCK / width))
+        matrices = values.view(math.prod(map(len, stacked)), len(rows), len(columns))
+        for matrix, index in zip(matrices, itertools.product(*stacked)):
+            # Each band of rows has its own seed, so any shard can be drawn without the rest.
+            for top in range(rows.start - rows.start % height, rows.stop, height):
+                own_seed = RandomStream(seed, name, *index, top).next_seed()
+                generator = torch.Generator().manual_seed(own_seed)
+                band = values.new_empty(height, width).normal_(0, spread, generator=generator)
+                first, last = max(top, rows.start), min(top + height, rows.stop)
+                wanted = band[first - top : last - top, columns.start : columns.stop]
+                matrix[first - rows.start : last - rows.start] = wanted
         return values
 
     return draw
+
+
+def __getattr__(name: str) -> Any:  # TEMPORARY, until training imports these from models.gpt
+    import importlib
+
+    if name not in ("random_weights", "whole_shapes"):
+        raise AttributeError(name)
+    gpt = importlib.import_module("mplearn.models.gpt")
+    if name == "random_weights":
+        return gpt.random_weights
+    return lambda config: lambda key: tuple(gpt.parameter_shapes(config)[key])

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch import Tensor
 
 from ..dropout import RandomStream
-from ..heads import attend, check_heads
+from ..heads import check_heads
 from ..modules import ParallelModule
+from ..self_attention import SelfAttentionBase
 from ..shards import Group, rank_and_size
 from .linear import ColumnParallelLinear, RowParallelLinear
 
 
-class ParallelSelfAttention(ParallelModule):
-    """A column layer, attention on this rank's heads, and a row layer: one all-reduce each way.
+class ParallelSelfAttention(SelfAttentionBase, ParallelModule):
+    """A column-parallel linear, attention on this rank's heads, and a row-parallel linear.
 
-    With fewer `key_heads` than `heads`, neighbouring query heads share their keys and values.
+    That costs one all-reduce each way. `forward` is one device's: a head never needs another.
+
+    With fewer `key_heads` (KV heads) than `heads`, neighbouring query heads share one.
     `dropout` drops attention weights. Those are sharded, so `stream` must differ between the ranks.
-    `sequence_parallel` and `length` are as for the two layers. Seed every rank alike, and the
-    weights are one device's.
+    `rope_base` turns RoPE on. `sequence_parallel` and `length` are as for the two layers. Seed every
+    rank alike, and the weights are one device's.
     """
+
+    qkv: ColumnParallelLinear
+    out: RowParallelLinear
 
     def __init__(
         self,
@@ -34,6 +37,8 @@ class ParallelSelfAttention(ParallelModule):
         causal: bool = True,
         bias: bool = True,
         dropout: float = 0.0,
+        head_width: int | None = None,
+        rope_base: float | None = None,
         stream: RandomStream | None = None,
         group: Group = None,
         sequence_parallel: bool = False,
@@ -42,19 +47,19 @@ class ParallelSelfAttention(ParallelModule):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
         key_heads = heads if key_heads is None else key_heads
         ranks = rank_and_size(group)[1]
-        check_heads(hidden, heads, key_heads, ranks)
+        width = heads * head_width if head_width else hidden
+        check_heads(width, heads, key_heads, ranks)
         if dropout and stream is None:
             raise ValueError(
                 "Attention dropout needs a stream that differs between the ranks. "
                 "Pass stream=RandomStream(seed, dist.get_rank(group))."
             )
-        self.group, self.causal, self.dropout, self.stream = group, causal, dropout, stream
-        self.head_width = hidden // heads
-        self.local_heads = [heads // ranks, key_heads // ranks, key_heads // ranks]  # of q, k and v
-        self.attend: Callable[..., Tensor] = attend
+        own_heads = heads // ranks, key_heads // ranks
+        super().__init__(*own_heads, width // heads, causal, dropout, rope_base)
+        self.group, self.stream = group, stream
+        self.local_heads = [self.heads, self.key_heads, self.key_heads]  # of Q, K and V
 
         # One matrix makes Q, K and V. A rank needs its heads of each, so each is split on its own.
         sections = [count * self.head_width for count in (heads, key_heads, key_heads)]
@@ -63,20 +68,13 @@ class ParallelSelfAttention(ParallelModule):
         self.qkv = ColumnParallelLinear(
             hidden, sum(sections), bias, sections=sections, length=length, **options
         )
-        self.out = RowParallelLinear(hidden, hidden, bias, **options)
-
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        heads = self.qkv(x).unflatten(-1, (-1, self.head_width))  # [batch, s, this rank's heads, d]
-        q, k, v = (part.transpose(-2, -3) for part in heads.split(self.local_heads, -2))
-        dropout = self.dropout if self.training else 0.0
-        with self._drawing(x.device) if dropout else contextlib.nullcontext():
-            y = self.attend(q, k, v, causal=self.causal, mask=mask, dropout=dropout)
-        return self.out(y.transpose(-2, -3).flatten(-2))  # [batch, s, h / ranks] → [batch, s, h]
+        self.out = RowParallelLinear(width, hidden, bias, **options)
 
     @classmethod
     def from_attention(cls, attention: Any, group: Group = None, **options: Any) -> Self:
         """This rank's part of an `mplearn.models.SelfAttention`."""
-        if not hasattr(attention, "qkv") or not hasattr(attention, "key_heads"):
+        is_whole = hasattr(attention, "key_heads") and not isinstance(attention, ParallelModule)
+        if not is_whole or not hasattr(attention, "qkv"):
             raise ValueError(
                 f"from_attention takes an mplearn.models.SelfAttention, not a "
                 f"{type(attention).__name__}. For another, cut its fused matrix with "
@@ -84,6 +82,9 @@ class ParallelSelfAttention(ParallelModule):
             )
         sizes = attention.out.out_features, attention.heads, attention.key_heads
         options = {"causal": attention.causal, "dropout": attention.dropout, **options}
+        options["head_width"] = attention.qkv.out_features // (sizes[1] + 2 * sizes[2])
+        if rope := getattr(attention, "rope", None):
+            options.setdefault("rope_base", rope.base)
         placement = {name: options.pop(name, None) for name in ("device", "dtype")}
         layer = cls(
             *sizes, bias=attention.qkv.bias is not None, group=group, device="meta", **options
@@ -91,7 +92,3 @@ class ParallelSelfAttention(ParallelModule):
         layer.qkv.keep_shards_of(attention.qkv.weight, attention.qkv.bias)
         layer.out.keep_shards_of(attention.out.weight, attention.out.bias)
         return layer.to(**placement).train(attention.training)
-
-    def _drawing(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
-        assert self.stream is not None
-        return self.stream.drawing(device)

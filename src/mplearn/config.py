@@ -1,0 +1,157 @@
+"""One description of a transformer: models are built from it, and the planner counts with it.
+
+It needs no torch, so a plan for a model of any size starts at once.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from mplearn.errors import UsageError
+from mplearn.parallel.heads import check_heads
+
+
+def share(size: int, ranks: int) -> int:
+    """The largest shard, where `size` is cut as evenly as it can be."""
+    return -(-size // ranks)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerConfig:
+    """The defaults are the smallest GPT-2's, without its dropout.
+
+    family: "gpt" has LayerNorm, a GELU MLP, learned positions and biases. "llama" has RMSNorm,
+        SwiGLU, RoPE and no biases.
+    """
+
+    vocab: int = 50257
+    positions: int = 1024  # the length of the sequences that it is trained on
+    hidden: int = 768
+    heads: int = 12
+    layers: int = 12
+    key_heads: int | None = None  # KV heads: as many as `heads`, unless given
+    mlp_hidden: int | None = None  # 4 × `hidden` in a GPT and 8/3 × in a Llama, unless given
+    dropout: float = 0.0
+    norm_eps: float = 1e-5
+    tied: bool = True  # whether the LM head uses the token embedding's weight
+    family: str = "gpt"
+    head_width: int | None = None  # the head dimension: hidden / heads, unless given
+    rope_base: float = 10000.0
+
+    def __post_init__(self) -> None:
+        optional = ("key_heads", "mlp_hidden", "head_width")
+        given = [name for name in optional if getattr(self, name) is not None]
+        for name in ("vocab", "positions", "hidden", "heads", "layers", *given):
+            if type(value := getattr(self, name)) is not int or value < 1:
+                raise UsageError(f"{name} must be a whole number from 1, not {value!r:.40}.")
+        for name in ("dropout", "norm_eps"):
+            if not isinstance(value := getattr(self, name), int | float) or not 0 <= value < 1:
+                raise UsageError(f"{name} must be at least 0 and below 1, not {value!r:.40}.")
+        if not isinstance(self.rope_base, int | float) or not 1 < self.rope_base < math.inf:
+            raise UsageError(f"rope_base must be a number above 1, not {self.rope_base!r:.40}.")
+        if self.family not in ("gpt", "llama"):
+            raise UsageError(f"family must be gpt or llama, not {self.family!r:.40}.")
+        self.check_tensor_ranks(1)
+
+    def check_tensor_ranks(self, ranks: int) -> None:
+        """Refuse a TP degree that this model cannot be split over."""
+        width = self.heads * self.head_width if self.head_width else self.hidden
+        try:
+            check_heads(width, self.heads, self.key_heads or self.heads, ranks)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        for name in ("vocab", "mlp_hidden"):
+            if (size := getattr(self, name)) and size < ranks:
+                raise UsageError(f"{name}={size} is too small to split over {ranks} ranks.")
+
+    @property
+    def is_gated(self) -> bool:
+        return self.family == "llama"
+
+    @property
+    def has_rope(self) -> bool:
+        return self.family == "llama"
+
+    @property
+    def has_biases(self) -> bool:
+        """In the linear layers and in the norms."""
+        return self.family == "gpt"
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.dropout > 0
+
+    def widths(self, tp: int = 1) -> tuple[int, int, int]:
+        """One TP rank's features: of the queries, of the keys, and inside the MLP."""
+        head = self.head_width or self.hidden // self.heads
+        mlp = self.mlp_hidden or (8 * self.hidden // 3 if self.is_gated else 4 * self.hidden)
+        key_heads = share(self.key_heads or self.heads, tp)  # with too few, ranks keep copies
+        return share(self.heads, tp) * head, key_heads * head, share(mlp, tp)
+
+    def layer_matrices(self, tp: int = 1) -> int:
+        """The numbers in one TP rank's shards of a layer's matrices: 12h²/t in a GPT."""
+        queries, keys, mlp = self.widths(tp)
+        return self.hidden * (2 * queries + 2 * keys + (2 + self.is_gated) * mlp)
+
+    def layer_parameters(self, tp: int = 1) -> int:
+        queries, keys, mlp = self.widths(tp)
+        biases = self.has_biases * (queries + 2 * keys + mlp + 2 * self.hidden)
+        return self.layer_matrices(tp) + biases + 2 * self._norm_parameters
+
+    def table_parameters(self, tp: int = 1) -> int:
+        """Of the token embedding, or of the LM head."""
+        return share(self.vocab, tp) * self.hidden
+
+    def end_parameters(self, tp: int = 1, first: bool = True, last: bool = True) -> int:
+        """What the first and the last stage have besides layers, for a rank with either or both."""
+        tables = int(first or last) if self.tied else first + last
+        positions = 0 if self.has_rope else self.positions * self.hidden
+        return tables * self.table_parameters(tp) + first * positions + last * self._norm_parameters
+
+    @property
+    def parameters(self) -> int:
+        return self.layers * self.layer_parameters() + self.end_parameters()
+
+    def flops_per_token(self, recompute: str = "none") -> int:
+        """Forward and backward, as Narayanan et al. count: the masked half of the scores too."""
+        scores = 4 * self.positions * self.widths()[0]
+        layer = 2 * self.layer_matrices() + scores
+        again = {"none": 0, "selective": scores, "full": layer}[recompute]
+        return self.layers * (3 * layer + again) + 6 * self.table_parameters()
+
+    @property
+    def _norm_parameters(self) -> int:
+        return self.hidden * (1 + self.has_biases)
+
+
+def _gpt(layers: int, hidden: int, heads: int, **more: Any) -> TransformerConfig:
+    return TransformerConfig(layers=layers, hidden=hidden, heads=heads, **more)
+
+
+def _llama(
+    layers: int, hidden: int, heads: int, kv: int, mlp: int, **more: Any
+) -> TransformerConfig:
+    more |= {"family": "llama", "tied": False, "key_heads": kv, "mlp_hidden": mlp}
+    return TransformerConfig(layers=layers, hidden=hidden, heads=heads, **more)
+
+
+_LLAMA2 = {"vocab": 32000, "positions": 4096}
+_LLAMA3 = {"vocab": 128256, "positions": 8192, "rope_base": 500000.0}
+
+PRESETS = {
+    # These three read bytes. The tiny ones have enough heads and layers for all methods at once.
+    "tiny": _gpt(8, 64, 16, vocab=256, positions=32),
+    "tiny-llama": _llama(8, 64, 16, 8, 176, vocab=256, positions=32),
+    "small": _gpt(6, 192, 12, vocab=256, positions=128, dropout=0.1),
+    "gpt2": _gpt(12, 768, 12, dropout=0.1),
+    "gpt2-xl": _gpt(48, 1600, 25, dropout=0.1),
+    "gpt3-175b": _gpt(96, 12288, 96, positions=2048, dropout=0.1),
+    "llama2-7b": _llama(32, 4096, 32, 32, 11008, **_LLAMA2),
+    "llama2-13b": _llama(40, 5120, 40, 40, 13824, **_LLAMA2),
+    "llama2-70b": _llama(80, 8192, 64, 8, 28672, **_LLAMA2),
+    "llama3-8b": _llama(32, 4096, 32, 8, 14336, **_LLAMA3),
+    "llama3-70b": _llama(80, 8192, 64, 8, 28672, **_LLAMA3),
+    "llama3-405b": _llama(126, 16384, 128, 8, 53248, **_LLAMA3),
+}

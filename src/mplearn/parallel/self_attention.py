@@ -1,0 +1,108 @@
+"""Self-attention on the heads that a device has: all of them, or one TP rank's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .dropout import RandomStream
+
+
+class SelfAttentionBase(nn.Module):
+    """A subclass supplies the two linear layers. `qkv` makes all of Q, then all of K, then V."""
+
+    qkv: nn.Module
+    out: nn.Module
+    stream: RandomStream | None = None  # for dropout, in place of torch's own RNG state
+
+    def __init__(
+        self,
+        heads: int,
+        key_heads: int,
+        head_width: int,
+        causal: bool,
+        dropout: float,
+        rope_base: float | None,
+    ) -> None:
+        super().__init__()
+        self.heads, self.key_heads, self.head_width = heads, key_heads, head_width  # on this device
+        self.causal, self.dropout = causal, dropout
+        self.rope: nn.Module | None = None if rope_base is None else RoPE(head_width, rope_base)
+        self.attend: Callable[..., Tensor] = attend  # context parallelism replaces this
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, positions: Tensor | None = None
+    ) -> Tensor:
+        heads = self.qkv(x).unflatten(-1, (-1, self.head_width))  # [batch, s, Q, K and V heads, d]
+        parts = heads.split([self.heads, self.key_heads, self.key_heads], -2)
+        q, k, v = (part.transpose(-2, -3) for part in parts)  # [batch, heads, s, d]
+        if self.rope is not None:
+            q, k = self.rope(q, k, positions)
+        dropout = self.dropout if self.training else 0.0
+        with dropout_rng(self.stream, dropout, x.device):
+            y = self.attend(q, k, v, causal=self.causal, mask=mask, dropout=dropout)
+        return self.out(y.transpose(-2, -3).flatten(-2))  # [batch, s, h]
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, *, causal: bool, mask: Tensor | None, dropout: float
+) -> Tensor:
+    """softmax(q kᵀ / √d) v for each head. `mask` is True where a query may see a key."""
+    if mask is not None and mask.dtype != torch.bool:
+        raise ValueError(
+            f"The mask must be boolean, True where a query may look, not {mask.dtype}."
+        )
+    if mask is not None and causal:  # torch takes one or the other
+        mask, causal = mask & mask.new_ones(q.size(-2), k.size(-2)).tril(), False
+    grouped = k.size(-3) != q.size(-3)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped)
+
+
+class RoPE(nn.Module):
+    """Rotary position embedding (Su et al. 2021, arXiv 2104.09864).
+
+    Features i and i + d/2 of a head form a pair, as in `transformers`. The pair is rotated by the
+    angle position / base^(2i/d), so a score depends only on how far apart its two tokens are.
+    """
+
+    def __init__(self, head_width: int, base: float) -> None:
+        super().__init__()
+        if head_width % 2:
+            raise ValueError(
+                f"RoPE rotates pairs of features, so it needs an even head dimension, not "
+                f"{head_width}. Change the width or the number of heads."
+            )
+        self.half, self.base = head_width // 2, base
+
+    def forward(self, q: Tensor, k: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+        """q and k are [batch, heads, s, d]. `positions` is [s] or [batch, s]: 0, 1, ... if None."""
+        if positions is None:
+            positions = torch.arange(q.size(-2), device=q.device)
+        if positions.size(-1) != q.size(-2):
+            raise ValueError(
+                f"Attention has {q.size(-2)} tokens here, but {positions.size(-1)} positions. Pass "
+                "the whole sequence's positions, and not this rank's shard of them."
+            )
+        exact = torch.promote_types(q.dtype, torch.float32)  # bfloat16 cannot tell 256 from 257
+        pairs = torch.arange(self.half, device=q.device, dtype=exact)
+        angles = positions[..., None, :, None] * self.base ** (-pairs / self.half)
+        cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)  # [batch, 1, s, d / 2]
+
+        def rotate(x: Tensor) -> Tensor:
+            a, b = x.chunk(2, -1)
+            return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+        return rotate(q), rotate(k)
+
+    def extra_repr(self) -> str:
+        return f"base={self.base}"
+
+
+def dropout_rng(
+    stream: RandomStream | None, dropout: float, device: torch.device
+) -> contextlib.AbstractContextManager[None]:
+    return stream.drawing(device) if dropout and stream else contextlib.nullcontext()
