@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import subprocess
@@ -53,6 +54,12 @@ def pytest_report_header(config):
     if config.getoption("--share-gpu"):
         lines.append(f"--share-gpu on {gpu_count()} GPU(s): {SHARED_GPU_NOTE}")
     return lines
+
+
+def pytest_collection_finish():
+    """Spare each full collection from walking all of torch and transformers, for half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -16,8 +16,8 @@ ROWS = [
     {"datasets", "launch"},
     {"simulator"},
     {"performance"},
-    {"models", "tracing"},
     {"layout"},
+    {"models", "tracing"},
     {"parallel", "errors", "torch_internals", "wording"},
 ]
 HEIGHT = {package: -row for row, packages in enumerate(ROWS) for package in packages}

@@ -22,6 +22,8 @@ PRELOADED = [
     "torch.distributed.run",
     "torch.distributed.tensor",
     "numpy.random",
+    "sklearn.datasets",
+    "ipykernel.kernelapp",
 ]
 
 
@@ -112,7 +114,8 @@ def run(flags, arguments):
 if __name__ == "__main__":
     listening, sys.executable = socket.socket(fileno=int(sys.argv[1])), sys.argv[2]
     for module in PRELOADED:
-        importlib.import_module(module)
+        with contextlib.suppress(ModuleNotFoundError):  # a machine may have no Jupyter
+            importlib.import_module(module)
     gc.freeze()  # or each fork's first collection would copy all of torch's objects
     *process, command = serve(listening)
     become(*process)
