@@ -28,6 +28,14 @@ MOVED = {
     "tracing:Timeline": "performance:Timeline",
     "tracing:Usage": "performance:Usage",
     "tracing:restart_measuring": "performance:restart_measuring",
+    "parallel.sequence.relay:Relay": "parallel.sequence.ring:RingComm",
+    "parallel.tensor.products:_CopyAndMultiply": "parallel.tensor.linear:_LinearWithAsyncAllReduce",
+    "parallel.tensor.sequence_parallel:_GatherAndMultiply": (
+        "parallel.tensor.sequence_parallel:_LinearWithAllGather"
+    ),
+    "parallel.tensor.sequence_parallel:gather_and_multiply": (
+        "parallel.tensor.sequence_parallel:linear_with_all_gather"
+    ),
     "training.profiling": "profiling",
     "training:profile": "profiling:profile",
     "training:Images": "datasets:Images",

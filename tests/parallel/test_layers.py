@@ -2,6 +2,7 @@ import ast
 import collections
 import copy
 import itertools
+import sys
 
 import pytest
 import torch
@@ -177,8 +178,7 @@ def test_what_cannot_be_split_is_refused_by_name(build, words):
 
 def test_the_package_needs_only_torch():
     for path in ROOT.glob("src/mplearn/parallel/**/*.py"):
-        imports = [
-            n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)
-        ]
-        ours = [node.module for node in imports if node.module.startswith("mplearn")]
-        assert all(name.startswith("mplearn.parallel") for name in ours), path
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        names = [n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.level == 0]
+        names += [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+        assert {name.split(".")[0] for name in names} <= {"torch", *sys.stdlib_module_names}, path

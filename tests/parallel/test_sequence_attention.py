@@ -204,12 +204,12 @@ def test_misuse_is_named_before_anything_is_sent(attention):
             (r"They are \[4, 3, 2\]", (x[0], x[0], x[0]), {}),
             ("the same but for their number of heads", (x, x[:, :, :2], x[:, :, :2]), {}),
             ("the same but for their number of heads", (x, x, x[..., :1]), {}),
-            ("4 query heads cannot share 3 key heads", (x, x[:, :3], x[:, :3]), {}),
+            ("4 query heads cannot share 3 KV heads", (x, x[:, :3], x[:, :3]), {}),
             ("one floating-point dtype", (x, x.float(), x), {}),
             ("Pass the whole sequence's length", (x, x, x), {"length": 3}),
             ("dropout must be", (x, x, x), {"dropout": 1.0}),
             ("mask must be boolean", (x, x, x), {"mask": allowed.float()}),
-            ("not this rank's piece", (x, x, x), {"mask": allowed[:3]}),
+            ("not this rank's shard", (x, x, x), {"mask": allowed[:3]}),
             ("the same for every head", (x, x, x), {"mask": allowed.expand(1, 4, 6, 6)}),
         ]:
             with pytest.raises(ValueError, match=message):
@@ -220,7 +220,7 @@ def test_misuse_is_named_before_anything_is_sent(attention):
 
 def test_ulysses_refuses_heads_that_the_ranks_cannot_share():
     def check(group, rank, n, device):
-        with pytest.raises(ValueError, match=r"3 ranks cannot share 2 key heads.*ring_attention"):
+        with pytest.raises(ValueError, match=r"3 ranks cannot share 2 KV heads.*ring_attention"):
             ulysses_attention(*make_inputs(4, 6, 2, device))
 
     run_in_group(check, 3, [0, 1, 2])

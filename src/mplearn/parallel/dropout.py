@@ -1,4 +1,4 @@
-"""Dropout that draws its masks from a stream of its own.
+"""Dropout that draws its masks from an RNG state of its own: a `RandomStream`.
 
 A replicated tensor must get the same mask on every rank, or it is replicated no longer. The
 shards of a tensor must get different masks, as they would on one device. So there are two streams:
@@ -17,6 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
+
+from .rng import borrowed_generators, seed_generators
 
 
 class RandomStream:
@@ -44,15 +46,10 @@ class RandomStream:
             raise ValueError(
                 "Backward is recomputing a dropout whose RandomStream has moved on, so it would get "
                 "another mask. torch's checkpoint does not rewind streams: use "
-                "mplearn.parallel.recompute."
+                f"{__package__}.recompute."
             )
-        seed = self.next_seed()
-        gpus = [device] if device.type == "cuda" else []
-        with torch.random.fork_rng(gpus):  # puts the generators back afterwards
-            torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                with torch.cuda.device(gpu):
-                    torch.cuda.manual_seed(seed)
+        with borrowed_generators(device):
+            seed_generators(self.next_seed(), device)
             yield
 
     def __repr__(self) -> str:
@@ -74,3 +71,22 @@ class StreamDropout(nn.Dropout):
 
     def extra_repr(self) -> str:
         return f"p={self.p}, stream={self.stream}"
+
+
+def stream_positions(module: nn.Module) -> dict[RandomStream, int]:
+    """The state of each stream that is an attribute of `module` or of one of its submodules."""
+    attributes = (value for part in module.modules() for value in vars(part).values())
+    return {stream: stream.position for stream in attributes if isinstance(stream, RandomStream)}
+
+
+@contextlib.contextmanager
+def rewound(positions: dict[RandomStream, int]) -> Iterator[None]:
+    """Within the block the streams start from `positions`. After it they go on as if it never ran."""
+    before = {stream: (stream.position, stream.is_rewound) for stream in positions}
+    for stream, position in positions.items():
+        stream.position, stream.is_rewound = position, True
+    try:
+        yield
+    finally:
+        for stream, state in before.items():
+            stream.position, stream.is_rewound = state

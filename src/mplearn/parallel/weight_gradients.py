@@ -1,7 +1,7 @@
-"""A linear layer's backward is two products, and only one of them is urgent.
+"""A linear layer's backward is two matmuls, and only one of them is urgent.
 
 The layers before it wait for the input's gradient. Only the optimizer waits for the weight's, so
-that can run beside communication (lesson 05), or be put off to fill a pipeline's bubble (lesson 09).
+that can run beside communication (lesson 05), or be deferred to fill a pipeline's bubble (lesson 09).
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-# Work that backward has put off. Calling an entry adds one product to one weight's `.grad`.
+# Weight gradients that backward has deferred. Calling an entry adds one to its weight's `.grad`.
 WeightGradStore = list[Callable[[], None]]
 
 
@@ -38,24 +38,24 @@ def bias_gradient(grad: Tensor) -> Tensor:
 def weight_gradient(
     weight: Tensor, grad: Tensor, get_input: Callable[[], Tensor], postponed: WeightGradStore | None
 ) -> Tensor | None:
-    """What a backward returns for `weight`: its gradient, or None if that is put off."""
+    """What a backward returns for `weight`: its gradient, or None if that is deferred."""
 
-    def product() -> Tensor:
+    def matmul() -> Tensor:
         return _as_rows(grad).T @ _as_rows(get_input()).to(grad.dtype)  # [out, T] × [T, in]
 
     if postponed is None or not weight.is_leaf:  # a computed weight has a graph that is waiting
-        return product()
+        return matmul()
 
-    def add_to_the_weight() -> None:
+    def accumulate() -> None:
         with torch.no_grad():
-            term = product()
-        weight.backward(term)  # rather than `grad +=`, so that the weight's hooks run
+            grad_weight = matmul()
+        weight.backward(grad_weight)  # rather than `grad +=`, so that the weight's hooks run
 
-    postponed.append(add_to_the_weight)
+    postponed.append(accumulate)
     return None
 
 
-def forward_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For an autograd function. `F.linear` may give a view, which could not be changed in place."""
     return F.linear(x, weight, bias).detach()
 
@@ -73,7 +73,7 @@ class _PostponingLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.parameter, ctx.postponed = weight, postponed  # what is saved may come back as a copy
-        return forward_product(x, weight, bias)
+        return linear_output(x, weight, bias)
 
     @staticmethod
     @once_differentiable

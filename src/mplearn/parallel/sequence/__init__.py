@@ -1,10 +1,6 @@
-"""Sequence parallelism: each rank has some of the tokens."""
+"""Context parallelism: each rank has some of the tokens. Start at ulysses.py or ring.py."""
 
-from .fused_kernels import (
-    CpuFlashKernel,
-    CudaEfficientKernel,
-    CudaFlashKernel,
-)
+from .fused_kernels import CpuFlashKernel, CudaEfficientKernel, CudaFlashKernel
 from .kernels import BlockKernel, ReadableKernel
 from .per_token import PerTokenParallel
 from .ring import ring_attention

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-HEADS, TOKENS = 1, 2  # in [batch, heads, tokens, head width]
+HEADS, TOKENS = 1, 2  # in [batch, heads, tokens, head dimension]
 
 
 def checked_inputs(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> list[Tensor]:
@@ -18,13 +18,13 @@ def checked_inputs(query: Tensor, key: Tensor, value: Tensor, dropout: float) ->
         and (query.size(0), *query.shape[TOKENS:]) == (key.size(0), *key.shape[TOKENS:])
     ):
         raise ValueError(
-            "query must be [batch, heads, this rank's tokens, head width], and key and value the "
-            f"same but for their number of heads. They are {shapes}."
+            "query must be [batch, heads, this rank's tokens, head dimension], and key and value "
+            f"the same but for their number of heads. They are {shapes}."
         )
     if key.size(HEADS) == 0 or query.size(HEADS) % key.size(HEADS):
         raise ValueError(
-            f"{query.size(HEADS)} query heads cannot share {key.size(HEADS)} key heads equally. "
-            "Use a number of key heads that divides them."
+            f"{query.size(HEADS)} query heads cannot share {key.size(HEADS)} KV heads equally. "
+            "Use a number of KV heads that divides them."
         )
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
@@ -53,7 +53,7 @@ def checked_mask(mask: Tensor | None, batch: int, length: int) -> Tensor | None:
     if len(shape) > 4 or any(size not in (1, most) for size, most in zip(shape, full)):
         raise ValueError(
             f"mask is {list(mask.shape)}, which does not broadcast to {full}. Pass the whole "
-            "sequence's mask, the same for every head, and not this rank's piece."
+            "sequence's mask, the same for every head, and not this rank's shard."
         )
     return mask.view(shape)
 
@@ -68,9 +68,9 @@ def for_every_head(x: Tensor, heads: int) -> Tensor:
     return x if x.size(HEADS) == heads else x.repeat_interleave(heads // x.size(HEADS), HEADS)
 
 
-def summed_by_key_head(grad: Tensor, key_heads: int) -> Tensor:
+def summed_by_kv_head(grad: Tensor, kv_heads: int) -> Tensor:
     """The backward of `for_every_head`."""
-    return grad if grad.size(HEADS) == key_heads else grad.unflatten(HEADS, (key_heads, -1)).sum(2)
+    return grad if grad.size(HEADS) == kv_heads else grad.unflatten(HEADS, (kv_heads, -1)).sum(2)
 
 
 def whole_attention(

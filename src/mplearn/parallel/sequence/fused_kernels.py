@@ -1,7 +1,7 @@
 """torch's fused attention as block kernels. None of them builds the scores.
 
-`scaled_dot_product_attention` does not return log Σ exp(score), so these call the operators behind
-it, as torch's own context parallelism does. On `meta` the GPU's kernels give shapes alone.
+`scaled_dot_product_attention` does not return the lse, so these call the operators behind it,
+as torch's own context parallelism does. On `meta` the GPU's kernels give shapes alone.
 """
 
 from __future__ import annotations
@@ -13,10 +13,24 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
-from .attention import HEADS, TOKENS, for_every_head, summed_by_key_head
+from .attention import HEADS, TOKENS, for_every_head, summed_by_kv_head
 from .kernels import Block, BlockKernel, ReadableKernel
 
 aten = torch.ops.aten
+
+
+def choose_kernel(asked: BlockKernel | None, sample: Block) -> BlockKernel:
+    """The kernel that was asked for, if it can take blocks like `sample`. By default, the fastest."""
+    if asked is None:
+        return fastest_kernel(sample)
+    if not isinstance(asked, BlockKernel):
+        raise ValueError(f"kernel must be a BlockKernel, such as ReadableKernel(), not {asked!r}.")
+    if sample.query.numel() and (reason := asked.why_not(sample)):
+        raise ValueError(
+            f"{type(asked).__name__} cannot run this attention: {reason}. Leave `kernel` out to "
+            "get the fastest one that can."
+        )
+    return asked
 
 
 def fastest_kernel(block: Block) -> BlockKernel:
@@ -33,10 +47,10 @@ class CpuFlashKernel(BlockKernel):
         return "it has no dropout" if block.dropout else None
 
     def forward(self, block: Block) -> tuple[Tensor, Tensor, Any]:
-        out, log_sum = aten._scaled_dot_product_flash_attention_for_cpu(
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
             *block[:3], 0.0, block.causal, attn_mask=_bias(block), scale=block.scale
         )
-        return out, _with_empty_sums(log_sum, block), None
+        return out, _with_empty_sums(lse, block), None
 
     def backward(
         self, block: Block, grad: Tensor, out: Tensor, log_sum: Tensor, replay: Any
@@ -58,13 +72,13 @@ class CudaFlashKernel(BlockKernel):
         asked = cuda.SDPAParams(*block[:3], None, block.dropout, False, True)
         if not block.query.is_cuda or not cuda.can_use_flash_attention(asked):
             return "it needs 16-bit tensors on a GPU that torch's flash attention supports"
-        return "it needs a head width that 8 divides" if block.query.size(-1) % 8 else None
+        return "it needs a head dimension that 8 divides" if block.query.size(-1) % 8 else None
 
     def forward(self, block: Block) -> tuple[Tensor, Tensor, Any]:
-        out, log_sum, *replay, _ = aten._scaled_dot_product_flash_attention(
+        out, lse, *replay, _ = aten._scaled_dot_product_flash_attention(
             *block[:3], block.dropout, block.causal, scale=block.scale
         )
-        return out, log_sum, replay
+        return out, lse, replay
 
     def backward(
         self, block: Block, grad: Tensor, out: Tensor, log_sum: Tensor, replay: Any
@@ -84,14 +98,14 @@ class CudaEfficientKernel(BlockKernel):
         asked = cuda.SDPAParams(query, query, query, None, block.dropout, False, False)
         if query.is_meta or (query.is_cuda and cuda.can_use_efficient_attention(asked)):
             return None
-        return "it needs a GPU, dtype and head width that torch's memory-efficient kernel supports"
+        return "it needs a GPU, dtype and head dimension that torch's efficient kernel supports"
 
     def forward(self, block: Block) -> tuple[Tensor, Tensor, Any]:
         out, padded, seed, offset = aten._scaled_dot_product_efficient_attention(
             *self._inputs(block), True, block.dropout, block.causal, scale=block.scale
         )
-        log_sum = padded[..., : out.size(TOKENS)]  # CUDA pads it to a multiple of 32 queries
-        return out, _with_empty_sums(log_sum, block), (padded.size(-1), seed, offset)
+        lse = padded[..., : out.size(TOKENS)]  # CUDA pads it to a multiple of 32 queries
+        return out, _with_empty_sums(lse, block), (padded.size(-1), seed, offset)
 
     def backward(
         self, block: Block, grad: Tensor, out: Tensor, log_sum: Tensor, replay: Any
@@ -105,11 +119,7 @@ class CudaEfficientKernel(BlockKernel):
             *tensors, block.dropout, wanted, block.causal, scale=block.scale
         )
         heads = block.key.size(HEADS)
-        return (
-            grad_query,
-            summed_by_key_head(grad_key, heads),
-            summed_by_key_head(grad_value, heads),
-        )
+        return grad_query, summed_by_kv_head(grad_key, heads), summed_by_kv_head(grad_value, heads)
 
     @staticmethod
     def _inputs(block: Block) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
@@ -119,7 +129,7 @@ class CudaEfficientKernel(BlockKernel):
 
 
 def _bias(block: Block) -> Tensor | None:
-    """The mask as a term to add to the scores, [batch, heads, queries, keys]: 0 or −∞."""
+    """The mask as a bias to add to the scores, [batch, heads, queries, keys]: 0 or −∞."""
     if block.mask is None:
         return None
     keys = block.key.size(TOKENS)
@@ -128,6 +138,6 @@ def _bias(block: Block) -> Tensor | None:
     return bias.masked_fill_(~block.mask, -torch.inf).expand(*block.query.shape[:-1], keys)
 
 
-def _with_empty_sums(log_sum: Tensor, block: Block) -> Tensor:
-    """For a query with no key torch reports log Σ = 0, which would count as one key in a merge."""
-    return log_sum if block.mask is None else log_sum.masked_fill(~block.mask.any(-1), -torch.inf)
+def _with_empty_sums(lse: Tensor, block: Block) -> Tensor:
+    """For a query with no key torch reports lse = 0, which would count as one key in a merge."""
+    return lse if block.mask is None else lse.masked_fill(~block.mask.any(-1), -torch.inf)

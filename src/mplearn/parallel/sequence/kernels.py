@@ -9,16 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention import HEADS, for_every_head, summed_by_key_head
-from .generators import borrowed_generators, random_state, set_random_state
+from ..rng import borrowed_generators, rng_state, set_rng_state
+from .attention import HEADS, for_every_head, summed_by_kv_head
 
 
 class Block(NamedTuple):
     """A kernel's inputs. It has at least one query and one key."""
 
     query: Tensor  # [batch, heads, queries, d]
-    key: Tensor  # [batch, key heads, keys, d]
-    value: Tensor  # [batch, key heads, keys, d]
+    key: Tensor  # [batch, KV heads, keys, d]
+    value: Tensor  # [batch, KV heads, keys, d]
     causal: bool  # the block is square, and query i may attend to keys 0 to i
     mask: Tensor | None  # [batch or 1, 1, queries, keys], with `causal` already in it
     scale: float
@@ -30,7 +30,7 @@ class BlockKernel(ABC):
 
     @abstractmethod
     def forward(self, block: Block) -> tuple[Tensor, Tensor, Any]:
-        """The output, each query's log Σ exp(score), and whatever `backward` needs to replay dropout.
+        """The output, each query's lse (log Σ exp(score)), and what `backward` needs to replay dropout.
 
         A query with no key to attend to gets zeros and −∞.
         """
@@ -39,9 +39,9 @@ class BlockKernel(ABC):
     def backward(
         self, block: Block, grad: Tensor, out: Tensor, log_sum: Tensor, replay: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """This block's terms of ∇query, ∇key and ∇value.
+        """This block's partial sums of ∇query, ∇key and ∇value.
 
-        `out` and `log_sum` are over the *whole* sequence's keys, and `log_sum` is finite.
+        `out` and `log_sum`, the lse, are over the *whole* sequence's keys. The lse is finite.
         """
 
     def why_not(self, block: Block) -> str | None:
@@ -50,16 +50,16 @@ class BlockKernel(ABC):
 
 
 class ReadableKernel(BlockKernel):
-    """Plain matrix products, for any device, dtype, mask and dropout. It builds a block's scores."""
+    """Plain matmuls, for any device, dtype, mask and dropout. It builds a block's scores."""
 
     def forward(self, block: Block) -> tuple[Tensor, Tensor, Any]:
         query, key, value = _widened(block)
         scores = _scores(query, key, block)
-        log_sum = scores.logsumexp(-1)
-        weights = torch.exp(scores - log_sum.nan_to_num(neginf=0).unsqueeze(-1))
-        replay = random_state(query.device) if block.dropout else None
+        lse = scores.logsumexp(-1)
+        weights = torch.exp(scores - lse.nan_to_num(neginf=0).unsqueeze(-1))
+        replay = rng_state(query.device) if block.dropout else None
         weights = F.dropout(weights, block.dropout)
-        return weights @ value, log_sum, replay  # [queries, keys] @ [keys, d]
+        return weights @ value, lse, replay  # [queries, keys] @ [keys, d]
 
     def backward(
         self, block: Block, grad: Tensor, out: Tensor, log_sum: Tensor, replay: Any
@@ -76,11 +76,7 @@ class ReadableKernel(BlockKernel):
         grad_query = grad_scores @ key  # [queries, keys] @ [keys, d]
         grad_key = grad_scores.mT @ query  # [keys, queries] @ [queries, d]
         heads = block.key.size(HEADS)
-        return (
-            grad_query,
-            summed_by_key_head(grad_key, heads),
-            summed_by_key_head(grad_value, heads),
-        )
+        return grad_query, summed_by_kv_head(grad_key, heads), summed_by_kv_head(grad_value, heads)
 
 
 def _scores(query: Tensor, key: Tensor, block: Block) -> Tensor:
@@ -102,5 +98,5 @@ def _drop_again(weights: Tensor, dropout: float, state: Tensor) -> Tensor:
     if not dropout:
         return weights
     with borrowed_generators(weights.device):
-        set_random_state(state, weights.device)
+        set_rng_state(state, weights.device)
         return F.dropout(weights, dropout)

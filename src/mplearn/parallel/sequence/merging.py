@@ -7,14 +7,14 @@ from torch import Tensor
 
 
 def merge_blocks(
-    out: Tensor, log_sum: Tensor, block_out: Tensor, block_log_sum: Tensor
+    out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The outputs are [..., queries, d], and each query's log Σ exp(score) is [..., queries].
+    """The outputs are [..., queries, d], and `lse`, each query's log Σ exp(score), is [..., queries].
 
     Each output is a mean of its own block's values. The mean over both weighs them by their sums,
     Z and Z', and Z' / (Z + Z') = sigmoid(log Z' − log Z), which cannot overflow.
     """
-    share = torch.sigmoid(block_log_sum - log_sum)
-    share = share.masked_fill(block_log_sum.isneginf(), 0)  # with no key in either: −∞ + ∞ is NaN
+    share = torch.sigmoid(block_lse - lse)
+    share = share.masked_fill(block_lse.isneginf(), 0)  # with no key in either: −∞ + ∞ is NaN
     merged = torch.lerp(out, block_out.to(out.dtype), share.unsqueeze(-1))
-    return merged, torch.logaddexp(log_sum, block_log_sum)
+    return merged, torch.logaddexp(lse, block_lse)

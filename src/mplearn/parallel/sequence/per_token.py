@@ -14,22 +14,22 @@ from torch.autograd.function import once_differentiable
 from torch.func import functional_call
 
 from ..modules import ParallelModule
+from ..rng import borrowed_generators, rng_state, seed_generators
 from ..shards import Group, rank_and_size
-from .generators import borrowed_generators, random_state, seed_generators
-from .probing import Verdict, probe
+from .probing import TokenUse, probe
 from .splitting import gather_sequence, split_sequence
 
 _REFUSALS = {
-    Verdict.MIXES_TOKENS: (
-        "mixes tokens along dimension {dim}, so running it on pieces would give wrong answers. Wrap "
+    TokenUse.MIXES_TOKENS: (
+        "mixes tokens along dimension {dim}, so running it on shards would give wrong answers. Wrap "
         "only its per-token parts, and use ulysses_attention or ring_attention for attention."
     ),
-    Verdict.DEPENDS_ON_PLACE: (
-        "depends on where a token lies along dimension {dim}, or on how many there are, and pieces "
+    TokenUse.DEPENDS_ON_PLACE: (
+        "depends on where a token lies along dimension {dim}, or on how many there are, and shards "
         "change both. Pass positions as another input. If it mixes tokens, see ulysses_attention "
         "and ring_attention."
     ),
-    Verdict.CHANGES_TOKENS: (
+    TokenUse.CHANGES_TOKENS: (
         "does not return one tensor with an entry for each token along dimension {dim}. Wrap only "
         "its per-token parts. For attention, use ulysses_attention or ring_attention."
     ),
@@ -56,18 +56,18 @@ class PerTokenParallel(ParallelModule):
         dim, group = self.dim, self.group
         rank, ranks = rank_and_size(group)
         if ranks == 1 or (length := _common_length(inputs, dim)) < ranks:
-            return self.module(*inputs)  # nothing to share out, so every rank does it all
+            return self.module(*inputs)  # nothing to shard, so every rank does it all
         if self.check and not inputs[0].is_meta and inputs[0].numel():
             self._refuse_unless_per_token(inputs)
 
-        pieces = tuple(split_sequence(x, dim, group) for x in inputs)
+        shards = tuple(split_sequence(x, dim, group) for x in inputs)
         trained = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
         zero, stand_ins = None, []
         if trained:
             zero, *stand_ins = _SumGradients.apply(group, *trained.values())
-        entrances = [x.grad_fn for x in (*pieces, *stand_ins)]
+        entrances = [x.grad_fn for x in (*shards, *stand_ins)]
         with _own_random_numbers(inputs[0].device, rank):
-            out = functional_call(self.module, dict(zip(trained, stand_ins)), pieces)
+            out = functional_call(self.module, dict(zip(trained, stand_ins)), shards)
         if self.check:
             _refuse_unsummed_gradients(out, entrances)
         if zero is not None and out.is_floating_point():
@@ -81,7 +81,7 @@ class PerTokenParallel(ParallelModule):
         # Rounding may differ between GPUs, and a rank that raised alone would hang the others.
         worst = inputs[0].new_full([1], probe(self.module, inputs, self.dim), dtype=torch.long)
         dist.all_reduce(worst, dist.ReduceOp.MAX, group=self.group)
-        if refusal := _REFUSALS.get(Verdict(int(worst))):
+        if refusal := _REFUSALS.get(TokenUse(int(worst))):
             raise ValueError(f"{type(self.module).__name__} {refusal.format(dim=self.dim)}")
         if any(x.is_floating_point() or x.any() for x in inputs):  # ids that are all 0 show nothing
             self._accepted_modes.add(mode)
@@ -90,8 +90,8 @@ class PerTokenParallel(ParallelModule):
 class _SumGradients(torch.autograd.Function):
     """Forward: identity, after a zero. Backward: one all-reduce for all the parameters of a dtype.
 
-    Each rank used the parameters on its own tokens, so each holds one term of their gradients. The
-    sum comes before autograd adds to `.grad`, so what has accumulated there is not summed again.
+    Each rank used the parameters on its own tokens, so each has a partial sum of their gradients.
+    The all-reduce comes before autograd adds to `.grad`, so what is there is not summed again.
     """
 
     @staticmethod
@@ -115,15 +115,15 @@ def _sum_together(bucket: list[tuple[Tensor, Tensor | None]], group: Group) -> l
     """A parameter that no rank used gets no gradient, as on one device: optimizers then skip it."""
     sizes = [parameter.numel() for parameter, _ in bucket]
     flat = bucket[0][0].new_zeros(sum(sizes) + len(bucket))
-    *terms, users = flat.split([*sizes, len(bucket)])
-    for term, user, (parameter, grad) in zip(terms, users, bucket):
+    *sums, users = flat.split([*sizes, len(bucket)])
+    for total, user, (parameter, grad) in zip(sums, users, bucket):
         if grad is not None:
-            term.view_as(parameter).copy_(grad.to_dense())
+            total.view_as(parameter).copy_(grad.to_dense())
             user.fill_(1)
     dist.all_reduce(flat, group=group)
     return [
-        term.view_as(parameter) if grad is not None or (not user.is_meta and user > 0) else None
-        for term, user, (parameter, grad) in zip(terms, users, bucket)
+        total.view_as(parameter) if grad is not None or (not user.is_meta and user > 0) else None
+        for total, user, (parameter, grad) in zip(sums, users, bucket)
     ]
 
 
@@ -131,16 +131,16 @@ def _sum_together(bucket: list[tuple[Tensor, Tensor | None]], group: Group) -> l
 def _own_random_numbers(device: torch.device, rank: int) -> Iterator[None]:
     """Give each rank its own dropout masks, and leave the ranks' generators in step.
 
-    Ranks that are seeded alike would drop the same features of every piece. And after pieces of
+    Ranks that are seeded alike would drop the same features of every shard. And after shards of
     different sizes they would disagree about the next mask on a replicated tensor.
     """
     # A digest of the generator's state: drawing a seed instead would make a GPU wait.
-    seed = zlib.crc32(bytes(random_state(device).tolist()))
+    seed = zlib.crc32(bytes(rng_state(device).tolist()))
     with borrowed_generators(device):
         seed_generators(seed + rank, device)
-        before = random_state(device)
+        before = rng_state(device)
         yield
-        drew = not torch.equal(random_state(device), before)
+        drew = not torch.equal(rng_state(device), before)
     if drew:
         torch.rand(1, device=device)  # so that the next call gets new masks
 
@@ -159,7 +159,7 @@ def _common_length(inputs: Sequence[Tensor], dim: int) -> int:
 
 
 def _refuse_unsummed_gradients(out: Tensor, entrances: list[Any]) -> None:
-    """Every way back from `out` must end at a piece or a stand-in, where the ranks communicate."""
+    """Every way back from `out` must end at a shard or a stand-in, where the ranks communicate."""
     seen, nodes = {None, *entrances}, [out.grad_fn]
     while nodes:
         node: Any = nodes.pop()

@@ -13,46 +13,46 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
 
-from ..dropout import RandomStream
-from .generators import borrowed_generators, random_state
+from ..dropout import rewound, stream_positions
+from ..rng import borrowed_generators, rng_state
 
 FEWEST_TOKENS, MOST_TOKENS = 8, 128
 
 
-class Verdict(enum.IntEnum):
+class TokenUse(enum.IntEnum):
     PER_TOKEN = 0
-    DEPENDS_ON_PLACE = 1  # on where a token is in its piece, or on the piece's length
+    DEPENDS_ON_PLACE = 1  # on where a token is in its shard, or on the shard's length
     MIXES_TOKENS = 2
     CHANGES_TOKENS = 3  # the output is not one tensor with an entry for each token
 
 
-def probe(module: nn.Module, inputs: Sequence[Tensor], dim: int) -> Verdict:
+def probe(module: nn.Module, inputs: Sequence[Tensor], dim: int) -> TokenUse:
     """Run `module` on made-up tokens. Its buffers, gradients and the generators stay as they are."""
     with torch.no_grad():
         for in_float64 in (True, False):  # float64 tells a faint leak from rounding
             with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
-                return _Trial(module, dim, in_float64).verdict(inputs)
+                return _TokenProbe(module, dim, in_float64).token_use(inputs)
         # If it fails on the real input too, then the module's own error is the one to show.
-        _Trial(module, dim, in_float64=False).run(inputs)
-        return Verdict.DEPENDS_ON_PLACE
+        _TokenProbe(module, dim, in_float64=False).run(inputs)
+        return TokenUse.DEPENDS_ON_PLACE
 
 
-class _Trial:
+class _TokenProbe:
     def __init__(self, module: nn.Module, dim: int, in_float64: bool) -> None:
         self.module, self.dim, self.in_float64 = module, dim, in_float64
         self.generator = torch.Generator().manual_seed(0)
         self.parameters = {name: self._awake(p) for name, p in module.named_parameters()}
         self.drew = False  # whether the last run drew random numbers
 
-    def verdict(self, inputs: Sequence[Tensor]) -> Verdict:
+    def token_use(self, inputs: Sequence[Tensor]) -> TokenUse:
         dim = self.dim
         length = min(max(inputs[0].size(dim), FEWEST_TOKENS), MOST_TOKENS)
         tokens = [self._made_up(x, length) for x in inputs]
         out = self.run(tokens)
         if not (isinstance(out, Tensor) and -out.dim() <= dim < out.dim()):
-            return Verdict.CHANGES_TOKENS
+            return TokenUse.CHANGES_TOKENS
         if out.size(dim) != length:
-            return Verdict.CHANGES_TOKENS
+            return TokenUse.CHANGES_TOKENS
         order = torch.randperm(length, generator=self.generator, device="cpu")
         order = inputs[0].new_empty(length, dtype=torch.long).copy_(order)
         few, rest = order.tensor_split([length // 3])
@@ -61,26 +61,26 @@ class _Trial:
         others = [self._made_up(x, len(few)) for x in inputs]
         changed = self.run([x.index_copy(dim, few, new) for x, new in zip(tokens, others)])
         if not self._agree(changed.index_select(dim, rest), out.index_select(dim, rest)):
-            return Verdict.MIXES_TOKENS
+            return TokenUse.MIXES_TOKENS
 
-        # Run it on shuffled pieces. Noise would fall on other tokens, so it has to be off.
+        # Run it on shuffled shards. Noise would fall on other tokens, so it has to be off.
         with _evaluating(self.module) if self.drew else contextlib.nullcontext():
             out = self.run(tokens)
-            for piece in () if self.drew else (few, rest):
-                alone = self.run([x.index_select(dim, piece) for x in tokens])
-                if not self._agree(alone, out.index_select(dim, piece)):
-                    return Verdict.DEPENDS_ON_PLACE
-        return Verdict.PER_TOKEN
+            for shard in () if self.drew else (few, rest):
+                alone = self.run([x.index_select(dim, shard) for x in tokens])
+                if not self._agree(alone, out.index_select(dim, shard)):
+                    return TokenUse.DEPENDS_ON_PLACE
+        return TokenUse.PER_TOKEN
 
     def run(self, inputs: Sequence[Tensor]) -> Any:
         buffers = {name: self._cast(b).clone() for name, b in self.module.named_buffers()}
         copies = tuple(x.clone() for x in inputs)  # the module may work in place
         device = inputs[0].device
-        with borrowed_generators(device), _borrowed_streams(self.module):
-            before = random_state(device)
+        with borrowed_generators(device), rewound(stream_positions(self.module)):
+            before = rng_state(device)
             with _WithoutDropout():
                 out = functional_call(self.module, (self.parameters, buffers), copies)
-            self.drew = not torch.equal(random_state(device), before)
+            self.drew = not torch.equal(rng_state(device), before)
         return out
 
     def _agree(self, a: Tensor, b: Tensor) -> bool:
@@ -121,17 +121,6 @@ class _WithoutDropout(TorchFunctionMode):
         if func in (F.dropout, F.alpha_dropout, F.rrelu):
             kwargs = {**kwargs, "training": False}
         return func(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def _borrowed_streams(module: nn.Module) -> Iterator[None]:
-    attributes = [value for part in module.modules() for value in vars(part).values()]
-    positions = {value: value.position for value in attributes if isinstance(value, RandomStream)}
-    try:
-        yield
-    finally:
-        for stream, position in positions.items():
-            stream.position = position
 
 
 @contextlib.contextmanager

@@ -1,8 +1,8 @@
-"""Cross-entropy over a split vocabulary. The ranks exchange a few numbers a token, and no logits.
+"""Cross-entropy over a sharded vocabulary. The ranks exchange a few numbers per token, and no logits.
 
 With logits z and target t, the loss is log Σ exp(z) − z[t]. Label smoothing ε puts
 (1 − ε) z[t] + ε mean(z) in the place of z[t]. Both parts are sums over the vocabulary, so each
-rank can add up its own share.
+rank can find a partial sum from its own shard.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..shards import Group
+from ..shards import IGNORE_INDEX, Group
 from .embedding import check_tokens, vocabulary_range
 
 
@@ -24,11 +24,11 @@ def vocab_parallel_cross_entropy(
     vocab: int,
     group: Group = None,
     *,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORE_INDEX,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
 ) -> Tensor:
-    """`F.cross_entropy`, for logits [..., this rank's share of `vocab`] and targets [...].
+    """`F.cross_entropy`, for logits [..., this rank's shard of `vocab`] and targets [...].
 
     The targets and the loss are replicated. 16-bit logits give a float32 loss.
     """
@@ -74,7 +74,7 @@ class _CrossEntropy(torch.autograd.Function):
         sums = torch.stack([z.exp_().sum(-1, keepdim=True), wanted])
         dist.all_reduce(sums, group=group)
         total, wanted = sums
-        ctx.save_for_backward(z.div_(total), columns, is_here)  # this rank's part of the softmax
+        ctx.save_for_backward(z.div_(total), columns, is_here)  # this rank's shard of the softmax
         ctx.vocab, ctx.smoothing = vocab, smoothing
         return (total.log() - wanted).squeeze(-1)
 

@@ -1,4 +1,4 @@
-"""A token embedding whose vocabulary is divided among the ranks."""
+"""A token embedding whose vocabulary is sharded over the ranks."""
 
 from __future__ import annotations
 
@@ -47,13 +47,13 @@ class VocabParallelEmbedding(ParallelModule):
         check_tokens(tokens, self.num_embeddings)
         elsewhere = (tokens < self.rows.start) | (tokens >= self.rows.stop)
         rows = (tokens - self.rows.start).masked_fill(elsewhere, 0)  # any row will do for those
-        term = F.embedding(rows, self.weight, self.padding_row)
-        term = term.masked_fill(elsewhere.unsqueeze(-1), 0)  # which also stops their gradient
-        return reduce_from_group(term, self.group)  # one rank has each token; the rest add zeros
+        partial_sum = F.embedding(rows, self.weight, self.padding_row)
+        partial_sum = partial_sum.masked_fill(elsewhere.unsqueeze(-1), 0)  # and their gradient
+        return reduce_from_group(partial_sum, self.group)  # all ranks but a token's own add zeros
 
     @classmethod
     def from_embedding(cls, embedding: nn.Embedding, group: Group = None) -> Self:
-        """This rank's part of `embedding`, which must be the same on every rank."""
+        """This rank's shard of `embedding`, which must be the same on every rank."""
         for option in ("max_norm", "scale_grad_by_freq", "sparse"):
             if getattr(embedding, option):
                 raise ValueError(f"VocabParallelEmbedding has no {option}. Turn it off.")
@@ -63,9 +63,9 @@ class VocabParallelEmbedding(ParallelModule):
         return layer
 
     def tied_head(self, **options: Any) -> ColumnParallelLinear:
-        """The layer that turns hidden states into logits for this rank's tokens, with this weight.
+        """The LM head with this weight: it gives the logits of this rank's shard of the vocabulary.
 
-        The embedding is [vocabulary, hidden], split by rows, and that is just how a column layer
+        The embedding is [vocabulary, hidden], sharded by rows, which is how a column-parallel linear
         from hidden to vocabulary stores its own weight. So tying them takes no communication.
         """
         sizes = self.embedding_dim, self.num_embeddings

@@ -1,4 +1,4 @@
-"""A multi-layer perceptron made of column and row layers in turn."""
+"""A multi-layer perceptron made of column- and row-parallel linears in turn."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..shards import Group, rank_and_size
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .sharded_linear import ShardedLinear
 
-# What may stand between a column and a row layer, where each rank has only some of the features.
+# What may stand between a column- and a row-parallel linear, where the features are sharded.
 _ELEMENTWISE = (
     *(nn.Identity, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Mish, nn.ELU, nn.CELU),
     *(nn.SELU, nn.Tanh, nn.Sigmoid, nn.Softplus, nn.Softsign, nn.Hardtanh, nn.Hardswish),
@@ -25,8 +25,8 @@ _ELEMENTWISE = (
 class ParallelMLP(nn.Module):
     """Linear layers with an activation between them. Its input and its output are replicated.
 
-    Layers pair up, column then row. The features inside a pair stay sharded, so a pair costs one
-    all-reduce forward and one backward. A last layer with no partner gathers its output.
+    Layers pair up, column-parallel then row-parallel, as in Megatron's MLP block. The features inside
+    a pair stay sharded, so it costs one all-reduce each way. An unpaired last layer gathers its output.
     `activation` makes a module that treats every feature on its own, such as `nn.ReLU`.
     """
 
@@ -57,7 +57,7 @@ class ParallelMLP(nn.Module):
 
     @classmethod
     def from_sequential(cls, mlp: nn.Sequential, group: Group = None) -> Self:
-        """This rank's part of `nn.Linear`s with elementwise activations between them."""
+        """This rank's shard of `nn.Linear`s with elementwise activations between them."""
         for name, layer in mlp.named_children():
             if not isinstance(layer, (nn.Linear, *_ELEMENTWISE)):
                 raise ValueError(
@@ -70,7 +70,7 @@ class ParallelMLP(nn.Module):
             raise ValueError("This nn.Sequential has no nn.Linear to split.")
         if len({linear.weight for linear in linears}) < len(linears):
             raise ValueError(
-                "Two layers share a weight, which a column and a row cannot both hold."
+                "Two layers share a weight, but they would shard it in different ways."
             )
         sizes = [linears[0].in_features, *(linear.out_features for linear in linears)]
         shards = (
@@ -113,6 +113,6 @@ def _plan(sizes: list[int], group: Group) -> list[tuple[type[ShardedLinear], dic
         plan += [(ColumnParallelLinear, {"group": group}), (RowParallelLinear, {"group": group})]
     if unpaired and sizes[-1] >= ranks:
         plan.append((ColumnParallelLinear, {"group": group, "gather_output": True}))
-    elif unpaired:  # too few outputs to share out, so share out the inputs
+    elif unpaired:  # too few outputs to shard, so shard the inputs
         plan.append((RowParallelLinear, {"group": group, "input_is_parallel": False}))
     return plan

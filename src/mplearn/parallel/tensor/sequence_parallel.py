@@ -1,8 +1,8 @@
 """Megatron's sequence parallelism (Korthikanti et al. 2022, arXiv 2205.05198).
 
-Between a row layer and the next column layer, tensor parallelism has every rank do the same norm,
-dropout and residual on every token. An all-reduce is a reduce-scatter and then an all-gather, so
-that work can go between the two halves, where a rank has only its own tokens.
+Between a row-parallel linear and the next column-parallel one, tensor parallelism has every rank do
+the same norm, dropout and residual on every token. An all-reduce is a reduce-scatter and then an
+all-gather, so that work can go between the two, where a rank has only its own tokens.
 """
 
 from __future__ import annotations
@@ -28,15 +28,15 @@ from ..shards import Group, rank_and_size, shard_sizes
 from ..weight_gradients import (
     WeightGradStore,
     bias_gradient,
-    forward_product,
     input_gradient,
+    linear_output,
     weight_gradient,
 )
 
-TOKENS = -2  # the dimension that is split: activations are [..., sequence, features]
+TOKENS = -2  # the dimension that is sharded: activations are [..., sequence, features]
 
 
-def gather_and_multiply(
+def linear_with_all_gather(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -46,19 +46,19 @@ def gather_and_multiply(
 ) -> Tensor:
     """`F.linear(all_gather(x, TOKENS, group), weight, bias)`, saving only this rank's tokens."""
     sizes = sizes_by_rank(x, TOKENS, length, group)
-    return _GatherAndMultiply.apply(x, weight, bias, sizes, group, postponed)
+    return _LinearWithAllGather.apply(x, weight, bias, sizes, group, postponed)
 
 
-def scatter_and_add(term: Tensor, bias: Tensor | None, group: Group) -> Tensor:
-    """`reduce_scatter(term, TOKENS, group) + bias`, with the bias's gradient over all tokens."""
-    return _ScatterAndAdd.apply(term, bias, group)
+def reduce_scatter_and_add_bias(partial_sum: Tensor, bias: Tensor | None, group: Group) -> Tensor:
+    """`reduce_scatter(partial_sum, TOKENS, group) + bias`, with the bias's whole gradient."""
+    return _ReduceScatterAndAddBias.apply(partial_sum, bias, group)
 
 
 class SequenceParallelNorm(ParallelModule):
     """A copy of an `nn.LayerNorm` or `nn.RMSNorm`, for this rank's tokens.
 
-    Its parameters are replicated, and each rank uses them on different tokens. So each finds one
-    term of their gradients, and backward sums the terms.
+    Its parameters are replicated, and each rank uses them on different tokens. So each finds a
+    partial sum of their gradients, and backward all-reduces them.
     """
 
     def __init__(self, norm: nn.LayerNorm | nn.RMSNorm, group: Group = None) -> None:
@@ -85,10 +85,11 @@ class SequenceParallelNorm(ParallelModule):
         return F.rms_norm(x, list(self.shape), weight, self.eps)
 
 
-class _GatherAndMultiply(torch.autograd.Function):
-    """Forward: all-gather the tokens, and multiply. Backward: reduce-scatter x's gradient.
+class _LinearWithAllGather(torch.autograd.Function):
+    """Forward: all-gather the tokens, then the matmul. Backward: reduce-scatter x's gradient.
 
-    W's gradient needs all of x. Saving that would undo the saving, so backward gathers it again.
+    W's gradient needs all of x. Keeping that would undo the saving in memory, so backward
+    gathers it again.
     """
 
     @staticmethod
@@ -103,7 +104,7 @@ class _GatherAndMultiply(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight)  # [..., sequence / ranks, in]
         ctx.parameter, ctx.sizes, ctx.group, ctx.postponed = weight, sizes, group, postponed
-        return forward_product(all_gather_dim(x, TOKENS, sizes, group), weight, bias)
+        return linear_output(all_gather_dim(x, TOKENS, sizes, group), weight, bias)
 
     @staticmethod
     @once_differentiable
@@ -113,31 +114,31 @@ class _GatherAndMultiply(torch.autograd.Function):
         along = TOKENS, ctx.sizes, ctx.group
         grad_weight = None
 
-        # The gather runs beside the first product, and the reduce-scatter beside the second.
+        # The all-gather overlaps the first matmul, and the reduce-scatter the second.
         gathering = for_weight and ctx.postponed is None
         whole_x = (
             start_all_gather_dim(x, *along) if gathering else lambda: all_gather_dim(x, *along)
         )
         if for_x:
-            term = input_gradient(grad, weight).to(x.dtype)  # [..., sequence, in]
-            grad_x = start_reduce_scatter_dim(term, *along)
+            partial_sum = input_gradient(grad, weight).to(x.dtype)  # [..., sequence, in]
+            grad_x = start_reduce_scatter_dim(partial_sum, *along)
         if for_weight:
             grad_weight = weight_gradient(ctx.parameter, grad, whole_x, ctx.postponed)
         grad_bias = bias_gradient(grad) if for_bias else None
         return grad_x() if for_x else None, grad_weight, grad_bias, None, None, None
 
 
-class _ScatterAndAdd(torch.autograd.Function):
+class _ReduceScatterAndAddBias(torch.autograd.Function):
     """Forward: reduce-scatter, and add the bias. Backward: all-gather.
 
     A rank adds the bias to its own tokens only. But backward gathers every token's gradient anyway,
-    so summing those gives the bias's whole gradient with no further call.
+    so summing those gives the bias's whole gradient with no further collective.
     """
 
     @staticmethod
-    def forward(ctx: Any, term: Tensor, bias: Tensor | None, group: Group) -> Tensor:
-        ctx.sizes, ctx.group = shard_sizes(term.size(TOKENS), rank_and_size(group)[1]), group
-        y = reduce_scatter_dim(term, TOKENS, ctx.sizes, group)
+    def forward(ctx: Any, partial_sum: Tensor, bias: Tensor | None, group: Group) -> Tensor:
+        ctx.sizes, ctx.group = shard_sizes(partial_sum.size(TOKENS), rank_and_size(group)[1]), group
+        y = reduce_scatter_dim(partial_sum, TOKENS, ctx.sizes, group)
         return y.detach() if bias is None else y + bias.to(y.dtype)
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""What column and row layers share: how they get their shards, and give them back."""
+"""What column- and row-parallel linears share: how they get their shards, and give them back."""
 
 from __future__ import annotations
 
@@ -17,14 +17,12 @@ from ..weight_gradients import WeightGradStore
 
 
 class ShardedLinear(ParallelModule):
-    """A linear layer whose weight is [out, in], as `nn.Linear`'s is, and split along `shard_dim`."""
+    """A linear layer whose weight is [out, in], as `nn.Linear`'s is, and sharded along `shard_dim`."""
 
     shard_dim: ClassVar[int]
     weight: nn.Parameter
     bias: nn.Parameter | None
-    postponed: WeightGradStore | None = (
-        None  # a pipeline sets this, to put the weight's gradient off
-    )
+    postponed: WeightGradStore | None = None  # a pipeline sets this, to defer weight gradients
 
     def __init__(
         self,
@@ -52,7 +50,7 @@ class ShardedLinear(ParallelModule):
             )
         self.shard_sizes = [*map(sum, zip(*(shard_sizes(part, ranks) for part in self.sections)))]
 
-        # Draw the whole layer as nn.Linear would, and keep a piece. Drawing only the piece would
+        # Draw the whole layer as nn.Linear would, and keep a shard. Drawing only the shard would
         # make the weights depend on the number of ranks, and give every rank the same ones.
         weight = torch.empty(out_features, in_features, device=device, dtype=dtype)
         nn.init.kaiming_uniform_(weight, a=math.sqrt(5), generator=generator)
@@ -64,14 +62,14 @@ class ShardedLinear(ParallelModule):
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, **options: Any) -> Self:
-        """This rank's part of `linear`, which must be the same on every rank."""
+        """This rank's shard of `linear`, which must be the same on every rank."""
         if hasattr(linear, "nf"):
             raise ValueError("This is a Conv1D, whose weight is transposed. Use from_conv1d.")
         return cls._from_whole(linear.weight, linear.bias, options)
 
     @classmethod
     def from_conv1d(cls, conv: Any, **options: Any) -> Self:
-        """This rank's part of GPT-2's `Conv1D`: a linear layer that stores its weight [in, out]."""
+        """This rank's shard of GPT-2's `Conv1D`: a linear layer that stores its weight [in, out]."""
         if isinstance(conv, nn.Linear | nn.Conv1d):
             raise ValueError(
                 f"This is torch's {type(conv).__name__}, not GPT-2's Conv1D. "
@@ -93,7 +91,7 @@ class ShardedLinear(ParallelModule):
         return state | {"weight": state["weight"].T.contiguous()}
 
     def keep_shards_of(self, weight: Tensor, bias: Tensor | None) -> None:
-        """Replace the parameters by this rank's part of a whole layer's."""
+        """Replace the parameters by this rank's shard of a whole layer's."""
         self._keep_shards(
             weight, bias, (weight.requires_grad, bias is not None and bias.requires_grad)
         )
@@ -127,15 +125,15 @@ class ShardedLinear(ParallelModule):
         self.weight = nn.Parameter(self._take(weight, self.shard_dim), trainable[0])
         if bias is None:
             self.register_parameter("bias", None)
-        else:  # there is one bias for each output, so it is split only if the outputs are
+        else:  # there is one bias for each output, so it is sharded only if the outputs are
             mine = self._take(bias, 0) if self.shard_dim == 0 else bias.clone()
             self.bias = nn.Parameter(mine, trainable[1])
 
     @torch.no_grad()
     def _gather(self) -> dict[str, Tensor]:
-        state = {"weight": self._join(self.weight, self.shard_dim)}
+        state = {"weight": self._all_gather(self.weight, self.shard_dim)}
         if self.bias is not None and self.shard_dim == 0:
-            state["bias"] = self._join(self.bias, 0)
+            state["bias"] = self._all_gather(self.bias, 0)
         elif self.bias is not None:
             state["bias"] = self.bias.clone()
         return state
@@ -144,7 +142,7 @@ class ShardedLinear(ParallelModule):
         shards = [take_shard(part, dim, self.group) for part in whole.split(self.sections, dim)]
         return torch.cat(shards, dim) if len(shards) > 1 else shards[0]
 
-    def _join(self, shard: Tensor, dim: int) -> Tensor:
+    def _all_gather(self, shard: Tensor, dim: int) -> Tensor:
         rank, ranks = rank_and_size(self.group)
         sizes = [shard_sizes(section, ranks) for section in self.sections]
         parts = shard.split([by_rank[rank] for by_rank in sizes], dim)

@@ -1,19 +1,19 @@
-"""The default random generator of a device, which is the one that dropout draws from."""
+"""The RNG state of a device's default generator, which is the one that dropout draws from."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def random_state(device: torch.device) -> Tensor:
+def rng_state(device: torch.device) -> Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
-def set_random_state(state: Tensor, device: torch.device) -> None:
+def set_rng_state(state: Tensor, device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_rng_state(state, device)
     else:
@@ -28,8 +28,6 @@ def seed_generators(seed: int, device: torch.device) -> None:
             torch.cuda.manual_seed(seed)
 
 
-@contextlib.contextmanager
-def borrowed_generators(device: torch.device) -> Iterator[None]:
+def borrowed_generators(device: torch.device) -> AbstractContextManager[Any]:
     """After the block, the CPU's and this device's are as they were before it."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        yield
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
