@@ -28,6 +28,7 @@ MOVED = {
     "tracing:Timeline": "performance:Timeline",
     "tracing:Usage": "performance:Usage",
     "tracing:restart_measuring": "performance:restart_measuring",
+    "parallel.data.buckets:Bucket": "parallel.data.zero3:Zero3Bucket",
     "parallel.sequence.relay:Relay": "parallel.sequence.ring:RingComm",
     "parallel.tensor.products:_CopyAndMultiply": "parallel.tensor.linear:_LinearWithAsyncAllReduce",
     "parallel.tensor.sequence_parallel:_GatherAndMultiply": (
