@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import mplearn
 from mplearn.parallel import ParallelMLP, reduce_from_group
-from mplearn.parallel.pipeline import Pipeline, Schedule, build_schedule
+from mplearn.parallel.pipeline import Pipeline, Schedule, StageOutput, build_schedule
 from mplearn.parallel.pipeline.builders import BUILDERS
 from tests.parallel.oracle import run_in_group
 from tests.parallel.pipeline_models import (
@@ -114,6 +114,79 @@ def check_awkward_stages(group, rank, n, device):
 
 def test_awkward_stages(on_backend):
     run_in_group(check_awkward_stages, 3, [0, 1, 2], **on_backend(3))
+
+
+class Balanced(nn.Module):
+    """A stage with a router, which only its auxiliary loss trains. That is no mean over samples."""
+
+    def __init__(self, stage, device):
+        super().__init__()
+        self.stage, self.router = stage, nn.Linear(stage[-1].out_features, 3, device=device)
+
+    def forward(self, x):
+        y = self.stage(x)
+        return StageOutput(y, self.router(y).softmax(-1).flatten(0, -2).mean(0).square().sum())
+
+
+def assert_auxiliary_losses_match(model, schedule, group, x, targets, **options):
+    def loss_of(x, targets):
+        auxiliary = 0
+        for stage in model:
+            if isinstance(x := stage(x), StageOutput):
+                x, auxiliary = x.output, auxiliary + x.aux_loss
+        return x, summed_loss(x, targets), auxiliary
+
+    output = loss_of(x, targets)[0]
+    model.zero_grad()
+    pipeline = pipeline_of(model, schedule, group, **options)
+    assert_close(pipeline.share(pipeline(x)), output)
+    for _ in range(2):  # with headers, and without
+        expected = loss_of(x, targets)[1] / (targets != -100).sum()
+        for part in zip(*(each.tensor_split(schedule.microbatches) for each in (x, targets))):
+            expected = expected + loss_of(*part)[2] * len(part[0]) / len(x)
+        expected.backward()
+        assert_close(pipeline.step(x, targets, summed_loss), expected.detach())
+        assert_same_gradients(pipeline, model)
+    with torch.no_grad():
+        assert_close(pipeline.step(x, targets, summed_loss), expected)
+
+
+def check_auxiliary_losses(group, rank, n, device):
+    tokens, targets, _ = token_batch(5, 3, device)
+    for name in BUILDERS:
+        schedule = build_schedule(name, n, 3)
+        for recompute, plain in (False, 1), (True, -1):  # one stage has none: the last, or not
+            stages = language_model(schedule.stages, device)
+            model = nn.ModuleList(s if s is stages[plain] else Balanced(s, device) for s in stages)
+            assert_auxiliary_losses_match(
+                model, schedule, group, tokens, targets, recompute=recompute
+            )
+
+    # No gradient comes back to the first stage, whose router learns all the same.
+    model = nn.ModuleList(Balanced(stage, device) for stage in language_model(n, device, False))
+    model[0].stage.requires_grad_(False)
+    assert_auxiliary_losses_match(model, build_schedule("zb-h1", n, 3), group, tokens, targets)
+
+
+def test_auxiliary_losses_match_one_device(on_backend):
+    run_in_group(check_auxiliary_losses, 4, [1, 2, 3], **on_backend(4))
+
+
+def test_auxiliary_losses_on_one_rank():
+    def check(group, rank, n, device):
+        tokens, targets, _ = token_batch(5, 3, device)
+        model = nn.ModuleList(Balanced(stage, device) for stage in language_model(2, device))
+        assert_auxiliary_losses_match(model, build_schedule("zb-v", n, 3), group, tokens, targets)
+
+        x, schedule = torch.ones(2, 2, device=device), Schedule.parse("F0 BW0")
+        pair = Pipeline(
+            Apply(lambda x: (x, x.sum())), schedule
+        )  # a plain tuple is the loss's input
+        assert pair.step(x, x, lambda output, _: output[1]) == 1
+        with pytest.raises(ValueError, match=r"aux_loss must be a scalar.*\[2, 2\]"):
+            Pipeline(Apply(lambda x: StageOutput(x, x)), schedule).step(x, x, SQUARES)
+
+    run_in_group(check, 1, [0], gpus=True)
 
 
 def test_a_gradient_passes_on_into_what_made_the_inputs():

@@ -19,7 +19,7 @@ _WIDTH, _LEARNING_RATE = 8, 0.5
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ScheduleTrial:
     losses: list[float]  # the pipeline's, in each optimizer step
     reference_losses: list[float]
     gradient_error: float  # the largest, over all parameters and steps
@@ -34,11 +34,11 @@ class Verdict:
 
 def train_with(
     schedule: Schedule, steps: int, backend: str = "sim", seed: int = 0, share_gpu: bool = False
-) -> Verdict:
+) -> ScheduleTrial:
     """Take some optimizer steps in float64, on a batch that the microbatches do not divide."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = nn.Sequential(*(_Block(schedule.stages) for _ in range(schedule.stages)))
+        model = nn.Sequential(*(_ResidualLayer(schedule.stages) for _ in range(schedule.stages)))
         x = torch.randn(2 * schedule.microbatches + 1, _WIDTH, dtype=torch.float64)
     targets = x.flip(-1).sin()
     arguments = model, schedule, x, targets, steps
@@ -58,10 +58,10 @@ def train_with(
         for name, gradient in found.items()
     ]
     error = torch.stack(errors).max().item()
-    return Verdict(losses[0], reference_losses, error, list(peaks), list(done.hazards))
+    return ScheduleTrial(losses[0], reference_losses, error, list(peaks), list(done.hazards))
 
 
-class _Block(nn.Module):
+class _ResidualLayer(nn.Module):
     def __init__(self, depth: int) -> None:
         super().__init__()
         self.linear, self.scale = nn.Linear(_WIDTH, _WIDTH, dtype=torch.float64), depth**-0.5
@@ -79,12 +79,12 @@ def _on_rank(
 ) -> tuple[list[float], dict[str, Tensor], float]:
     pipeline = Pipeline.from_stages(list(model), schedule, device=device())
     x, targets = x.to(device()), targets.to(device())
-    changes = _watch_holdings(pipeline.stages.values())
+    changes = _watch_in_flight(pipeline.stages.values())
     losses, gradients = _train(pipeline, lambda: pipeline.step(x, targets, _summed_loss), steps)
     return losses, gradients, max(itertools.accumulate(changes)) * schedule.ranks / schedule.stages
 
 
-def _watch_holdings(stages: Iterable[nn.Module]) -> list[int]:
+def _watch_in_flight(stages: Iterable[nn.Module]) -> list[int]:
     """A list that gains 1 at each forward, and −1 when a weight gets its gradient."""
     changes: list[int] = []
     for stage in stages:

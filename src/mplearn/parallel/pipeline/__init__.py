@@ -10,6 +10,7 @@ __getattr__, __all__ = lazy_exports(
         "executor": "Pipeline",
         "problems": "Problem",
         "schedule": "Schedule Step",
+        "stage": "StageOutput",
         "timing": "Timing find_problems time_schedule",
     },
 )

@@ -4,6 +4,7 @@ from .executor import Pipeline as Pipeline
 from .problems import Problem as Problem
 from .schedule import Schedule as Schedule
 from .schedule import Step as Step
+from .stage import StageOutput as StageOutput
 from .timing import Timing as Timing
 from .timing import find_problems as find_problems
 from .timing import time_schedule as time_schedule

@@ -10,7 +10,7 @@ from fractions import Fraction
 
 
 def partition(costs: Iterable[float], parts: int) -> list[range]:
-    """The layers of each part, such that the dearest part is as cheap as it can be. None is empty."""
+    """The layers of each part, such that the most expensive is as cheap as it can be. None is empty."""
     totals = [0, *itertools.accumulate(_as_integers(costs))]  # totals[k]: the first k layers' cost
     layers = len(totals) - 1
     if type(parts) is not int or not 1 <= parts <= layers:

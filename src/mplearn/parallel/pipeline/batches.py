@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-SummedLoss = Callable[[Any, Any], Tensor]
+from ..shards import IGNORE_INDEX
 
-IGNORED = -100  # the target that torch's cross-entropy leaves out
+SummedLoss = Callable[[Any, Any], Tensor]
 
 
 class Microbatch(NamedTuple):
     inputs: Tensor | None
     targets: Tensor | None
     keywords: dict[str, Any]
+    share: float  # of the batch's samples
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Batch:
         """A keyword that is no tensor, or has one row for all samples, goes whole to each."""
         samples = sum(sizes)
 
-        def pieces(name: str, value: Any, may_be_shared: bool) -> Sequence[Any]:
+        def cut(name: str, value: Any, may_be_shared: bool) -> Sequence[Any]:
             if not isinstance(value, Tensor) or (may_be_shared and value.shape[:1] in ((), (1,))):
                 return [value] * len(sizes)
             if len(value) != samples:
@@ -60,15 +61,18 @@ class Batch:
                 )
             return value.split_with_sizes(list(sizes))
 
-        inputs, targets = (
-            pieces("inputs", self.inputs, False),
-            pieces("targets", self.targets, False),
-        )
-        keywords = {name: pieces(name, value, True) for name, value in self.keywords.items()}
-        return [
-            Microbatch(inputs[i], targets[i], {name: parts[i] for name, parts in keywords.items()})
-            for i in range(len(sizes))
-        ]
+        inputs, targets = cut("inputs", self.inputs, False), cut("targets", self.targets, False)
+        parts = {name: cut(name, value, True) for name, value in self.keywords.items()}
+        keywords = [{name: each[i] for name, each in parts.items()} for i in range(len(sizes))]
+        return list(map(Microbatch, inputs, targets, keywords, (size / samples for size in sizes)))
+
+    def backward(self, gradients: Mapping[int, Tensor], sizes: Sequence[int]) -> None:
+        """Pass the microbatches' input gradients on, to whatever made the inputs."""
+        if self.inputs is not None and gradients:
+            whole = torch.zeros_like(self.inputs)
+            for i, gradient in gradients.items():
+                whole.narrow(0, sum(sizes[:i]), sizes[i]).copy_(gradient)
+            self.inputs.backward(whole)
 
 
 def share_of_mean(
@@ -83,7 +87,7 @@ def share_of_mean(
             raise ValueError(
                 "The last stage's rank needs the targets, or count= if there are none."
             )
-        count = targets.numel() if targets.dtype != torch.int64 else (targets != IGNORED).sum()
+        count = (targets != IGNORE_INDEX).sum() if targets.dtype == torch.int64 else targets.numel()
     divisor = count + (count == 0)  # with nothing to count, the loss is 0 and not NaN
     return lambda output, targets: summed_loss(output, targets).sum() / divisor
 

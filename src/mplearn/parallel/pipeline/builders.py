@@ -1,4 +1,4 @@
-"""The well-known schedules. Each function lists one rank's steps, for p ranks and m microbatches."""
+"""The well-known schedules. Each function lists one rank's actions, for p ranks and m microbatches."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from .schedule import Schedule, Step, check_size
 
 
 def gpipe(rank: int, p: int, m: int) -> list[Step]:
-    """Every forward, then every backward. A rank holds all m microbatches at once."""
+    """Every forward, then every backward. A rank has all m microbatches in flight at once."""
     return [Step(kind, rank, i) for kind in ("F", "BW") for i in range(m)]
 
 
 def one_f_one_b(rank: int, p: int, m: int) -> list[Step]:
-    """Fill the ranks that follow, then take turns. The bubble is GPipe's, but at most p are held."""
+    """Fill the ranks that follow, then take turns. GPipe's bubble, with at most p in flight."""
     forwards = [Step("F", rank, i) for i in range(m)]
     backwards = [Step("BW", rank, i) for i in range(m)]
     return take_turns(forwards, backwards, warm_up=p - 1 - rank)
@@ -29,7 +29,7 @@ def take_turns(forwards: list[Step], backwards: list[Step], warm_up: int) -> lis
 
 
 def interleaved(rank: int, p: int, m: int, v: int = 2) -> list[Step]:
-    """1F1B with v chunks a rank, so that the pipeline fills v times as fast (Narayanan et al. 2021).
+    """1F1B with v chunks per rank, so that the pipeline fills v times as fast (Narayanan et al. 2021).
 
     A round of p microbatches passes through one chunk, and is back just in time for the next. Where p
     does not divide m, the rounds are made longer: a short one would leave the rank waiting.
@@ -54,7 +54,7 @@ def zb_h1(rank: int, p: int, m: int) -> list[Step]:
 
 
 def zb_v(rank: int, p: int, m: int) -> list[Step]:
-    """Two chunks a rank, in a V: down the ranks and up again (Qi et al. 2024).
+    """Two chunks per rank, in a V: down the ranks and up again (Qi et al. 2024).
 
     With F = B = W and m ≥ 2p − 1, no rank waits between its first step and its last. The phases are
     those of `ScheduleZBVZeroBubble` in torch.distributed.pipelining.
@@ -70,12 +70,12 @@ def zb_v(rank: int, p: int, m: int) -> list[Step]:
         + [b_down, w_down] * (p - rank)
         + [w_up, w_down] * rank
     )
-    # Each sort of step takes the microbatches in order, until there are no more.
+    # Each sort of action takes the microbatches in order, until there are no more.
     counters = {sort: itertools.count() for sort in set(pattern)}
     return [Step(*sort, i) for sort in pattern if (i := next(counters[sort])) < m]
 
 
-# Each one's function, and its chunks a rank. Only interleaving can have another number.
+# Each one's function, and its chunks per rank. Only interleaving can have another number.
 BUILDERS: dict[str, tuple[Callable[..., list[Step]], int]] = {
     "gpipe": (gpipe, 1),
     "1f1b": (one_f_one_b, 1),
@@ -86,7 +86,7 @@ BUILDERS: dict[str, tuple[Callable[..., list[Step]], int]] = {
 
 
 def build_schedule(name: str, ranks: int, microbatches: int, chunks: int | None = None) -> Schedule:
-    """One of gpipe, 1f1b, interleaved (with 2 chunks a rank, unless told), zb-h1 and zb-v."""
+    """One of gpipe, 1f1b, interleaved (with 2 chunks per rank, unless told), zb-h1 and zb-v."""
     if name not in BUILDERS:
         raise ValueError(f"There is no schedule {name!r}. Choose from {', '.join(BUILDERS)}.")
     builder, usual = BUILDERS[name]
@@ -96,7 +96,7 @@ def build_schedule(name: str, ranks: int, microbatches: int, chunks: int | None 
             raise ValueError(f"{what} must be a whole number from 1, not {number!r}.")
     if chunks != usual and builder is not interleaved:
         raise ValueError(
-            f"{name} has {usual} chunk{'s' * (usual > 1)} a rank, not {chunks}. "
+            f"{name} has {usual} chunk{'s' * (usual > 1)} per rank, not {chunks}. "
             "Leave chunks out, or choose interleaved."
         )
     check_size(ranks * chunks, microbatches)

@@ -1,12 +1,11 @@
-"""Run any valid schedule."""
+"""Run any valid schedule: first the loop, then the module that sets it up."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
-import zlib
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,30 +13,53 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import recomputation
-from ..communication import all_gather_dim
 from ..modules import ParallelModule
-from ..shards import Group, rank_and_size, shard_sizes
+from ..shards import Group, shard_sizes
+from ..weight_gradients import WeightGradStore
+from . import validation
 from .batches import Batch, SummedLoss, check_is_summed, share_of_mean
-from .forms import FormMemory, integers
-from .mail import Mail
-from .ordering import Transfer, program_of, receiving_early
+from .p2p import P2PCommunicator, Program, program_of, receiving_early
 from .schedule import Schedule, Step
+from .shapes import KnownShapes, ShapeCache, broadcast_meta, check_unchanged
 from .split_backward import postponing
-from .tied import Tie, find_holders, shared_parameters, summing_gradients
-from .timing import time_schedule
-from .worker import Worker, is_autocasting
+from .stage import StageRunner
+from .tied import TiedParameters, shared_parameters
+
+
+def run_actions(
+    actions: Sequence[Step], stages: Mapping[int, StageRunner], p2p: P2PCommunicator
+) -> None:
+    """One rank's part of a training step. The schedule is nothing but the order of `actions`."""
+    for action in actions:
+        kind, s, i = action  # s is the stage, and i the microbatch
+        stage = stages[s]
+        p2p.post_receives(before=action)
+        if kind == "F":
+            x = p2p.recv_forward(s, i)
+            y = stage.forward(i, x)
+            p2p.send_forward(s, i, y)
+            del x, y  # autograd has saved what it needs
+        elif kind in ("BW", "B"):
+            stage.grad_y[i] = p2p.recv_backward(s, i)
+            grad_x = stage.backward(i, defer_weights=kind == "B")
+            p2p.send_backward(s, i, grad_x)
+            del grad_x
+        else:  # "W": the weight gradients that a "B" deferred
+            stage.backward_weights(i)
+    p2p.wait_for_sends()
 
 
 class Pipeline(ParallelModule):
     """This rank's stages of a model. Every rank of the group must build it, and call it, together.
 
     `stages` is the rank's module, or a mapping from stage number to module. A stage takes one tensor,
-    and the call's keywords, and returns one tensor.
+    and the call's keywords, and returns one tensor, or a `StageOutput` if it has an auxiliary loss.
 
     `tied` gives a name to each parameter of which other ranks have a copy. The copies take the lowest
     rank's values now, and the sum of their gradients in each step. `recompute` is True, or the stages
-    that should keep only their input for backward. `device` moves the stages there first.
-    `remember_shapes=False` is for stages whose output's shape depends on their input's values.
+    that should keep only their input for backward (activation checkpointing). `device` moves the
+    stages there first. `remember_shapes=False` is for stages whose output's shape depends on their
+    input's values.
     """
 
     is_pipeline = True
@@ -54,30 +76,24 @@ class Pipeline(ParallelModule):
         remember_shapes: bool = True,
     ) -> None:
         super().__init__()
-        self.schedule, self.group, self._rank = schedule, group, _rank_in(schedule, group)
-        self.stages = _own_stages(stages, schedule.stages_of(self._rank), self._rank)
-        self._recomputed = _recomputed_stages(recompute, schedule.stages)
-        self._is_split = any(step.kind == "W" for step in schedule.steps[self._rank])
+        self.schedule, self.group, self._rank = schedule, group, validation.rank_in(schedule, group)
+        self.stages = validation.own_stages(stages, schedule, self._rank)
+        self._recomputed = validation.recomputed_stages(recompute, schedule.stages)
         self._first_rank, self._last_rank = schedule.placement[0], schedule.placement[-1] or 0
-        self._programs: dict[tuple[int, bool], list[Step | Transfer]] = {}
-        self._memory = FormMemory(remember_shapes)
-        self._paths = _paths_of(tied or {}, self.stages)  # `to` may replace the parameters
+        self._programs: dict[tuple[int, bool], Program] = {}
+        self._shapes = ShapeCache(remember_shapes)
+        self._tied = TiedParameters(self.stages, tied or {}, group)
         self._given_device = None if device is None else torch.device(device)
         if device is not None:
             self.stages.to(device)
-        self._holders = self._meet()
-        with torch.no_grad():
-            for tie in self._ties():
-                values = tie.spread(tie.parameter.clone())
-                if tie.is_copy:
-                    tie.parameter.copy_(values)
+        self._tied.connect(validation.meet(schedule, self._tied.describe(), group))
 
     @classmethod
     def from_stages(
         cls, stages: Sequence[nn.Module], schedule: Schedule, group: Group = None, **options: Any
     ) -> Pipeline:
         """Keep this rank's part of a whole model. Parameters that its stages share are tied."""
-        rank, stages = _rank_in(schedule, group), list(stages)
+        rank, stages = validation.rank_in(schedule, group), list(stages)
         if len(stages) != schedule.stages:
             raise ValueError(
                 f"The schedule has {schedule.stages} stages, but {len(stages)} were given."
@@ -99,19 +115,20 @@ class Pipeline(ParallelModule):
         """Add the whole batch's gradients to `.grad`, and return its mean loss on every rank.
 
         `summed_loss(output, targets)` is a microbatch's sum. The mean is over `count`, which by default
-        is the number of targets, less any that are −100. Keyword tensors are split with the batch.
-        Under `torch.no_grad()`, this only finds the loss.
+        is the number of targets, less any that are −100. The stages' auxiliary losses are added to it.
+        Keyword tensors are split with the batch. Under `torch.no_grad()`, this only finds the loss.
         """
         check_is_summed(summed_loss)
-        loss = share_of_mean(summed_loss, targets, count) if self._rank == self._last_rank else None
-        result = self._run(Batch(inputs, targets, keywords), loss, wants_loss=True)
-        assert result is not None
-        return result
+        if self._rank == self._last_rank:
+            summed_loss = share_of_mean(summed_loss, targets, count)
+        loss = self._run(Batch(inputs, targets, keywords), summed_loss)
+        assert loss is not None
+        return loss
 
     def forward(self, inputs: Tensor | None, **keywords: Any) -> Tensor | None:
         """The whole batch's output on the last stage's rank, and None elsewhere. It keeps no graph."""
         with torch.no_grad():
-            return self._run(Batch(inputs, None, keywords), None, wants_loss=False)
+            return self._run(Batch(inputs, None, keywords), None)
 
     def share(self, tensor: Tensor | None) -> Tensor:
         """Give every rank a tensor from the last stage's rank, such as the next token."""
@@ -125,161 +142,87 @@ class Pipeline(ParallelModule):
             )
         if tensor is not None and self.schedule.ranks == 1:
             return tensor
-        mail = Mail(self.group, self._device([] if tensor is None else [tensor]), {})
-        return mail.share(tensor, self._last_rank, (0, 0))
+        device = self._device([] if tensor is None else [tensor])
+        meta = broadcast_meta(tensor, self._last_rank, self.group, device)
+        tensor = meta.empty(device) if tensor is None else tensor.contiguous()
+        dist.broadcast(tensor, group=self.group, group_src=self._last_rank)
+        return tensor
 
     def tied_parameters(self) -> list[nn.Parameter]:
         """This rank's parameters of which another rank has a copy."""
-        return [tie.parameter for tie in self._ties()]
+        return [parameter for parameter, _ in self._tied]
 
     def second_copies(self) -> list[nn.Parameter]:
         """The tied parameters that a lower rank has too. Leave them out of a norm over all ranks."""
-        return [tie.parameter for tie in self._ties() if tie.is_copy]
+        return [parameter for parameter, holders in self._tied if self._rank != holders[0]]
 
-    def _run(self, batch: Batch, loss: SummedLoss | None, wants_loss: bool) -> Tensor | None:
+    def _run(self, batch: Batch, loss_fn: SummedLoss | None) -> Tensor | None:
+        """The loss if there is a `loss_fn`, and otherwise the last stage's output."""
         if self._rank == self._first_rank and batch.inputs is None:
             raise ValueError(f"Rank {self._rank} has the first stage, so it needs the inputs.")
         device, training = self._device(batch.tensors()), torch.is_grad_enabled()
-        samples, call = self._agree(batch, device, wants_loss + training)
+        mode = (loss_fn is not None) + training
+        samples, call = validation.agree(batch, mode, self.stages, self._tied, self.group, device)
         sizes = shard_sizes(samples, min(samples, self.schedule.microbatches))
-        mail = Mail(self.group, device, self._memory.recall(call))
-        last_stage = self.schedule.stages - 1
-        worker = Worker(
-            self._callables(training), last_stage, batch.split(sizes), loss, mail, device
-        )
+        microbatches, shapes = batch.split(sizes), self._shapes.recall(call)
+
+        weight_grads: WeightGradStore = []
+        stages = {}
+        for s in self.schedule.stages_of(self._rank):
+            module: Any = self.stages[str(s)]
+            if training and s in self._recomputed:
+                module = functools.partial(recomputation.recompute, module)
+            is_last = s == self.schedule.stages - 1
+            stages[s] = StageRunner(s, is_last, module, microbatches, loss_fn, weight_grads, device)
+
+        program = self._program(len(sizes), training, knows_shapes=bool(shapes))
+        actions = [entry for entry in program if isinstance(entry, Step)]
+        p2p = P2PCommunicator(program, self.schedule.placement, shapes, self.group, device)
         with contextlib.ExitStack() as during:
             if training:
-                during.enter_context(summing_gradients(self._ties()))
-            if training and self._is_split:
-                during.enter_context(postponing(self.stages, worker.postponed))
-            worker.run(self._program(len(sizes), training, knows_forms=bool(mail.forms)))
-            if batch.inputs is not None and worker.input_gradients:
-                gradient = torch.zeros_like(batch.inputs)
-                for i, piece in worker.input_gradients.items():
-                    gradient.narrow(0, sum(sizes[:i]), sizes[i]).copy_(piece)
-                batch.inputs.backward(gradient)
-        results = [worker.results[i] for i in sorted(worker.results)]
-        result = None
-        if results:
-            result = torch.stack(results).sum() if wants_loss else torch.cat(results)
-        if wants_loss and self.schedule.ranks > 1:
-            result = mail.share(result, self._last_rank, (last_stage, 0))
-        self._memory.learn(call, mail.forms, sizes)
+                during.enter_context(self._tied.summing_gradients())
+            if any(action.kind == "W" for action in actions):
+                during.enter_context(postponing(self.stages, weight_grads))
+            run_actions(actions, stages, p2p)
+            if 0 in stages:
+                batch.backward(stages[0].grad_x, sizes)
+
+        if loss_fn is None:
+            outputs = [y for stage in stages.values() for _, y in sorted(stage.outputs.items())]
+            result = torch.cat(outputs) if outputs else None
+        else:
+            losses = [loss for stage in stages.values() for loss in stage.losses]
+            result = self._total_loss(losses, shapes, device)
+        self._shapes.learn(call, shapes, sizes)
         return result
 
-    def _meet(self) -> dict[str, list[int]]:
-        """Check that all ranks have one schedule, and find who holds each tied parameter."""
-        tied = {name: self.stages.get_parameter(path) for name, path in self._paths.items()}
-        forms = {name: f"{list(each.shape)} {each.dtype}" for name, each in tied.items()}
-        everyone: list[Any] = [
-            (zlib.crc32(str(self.schedule).encode()), forms)
-        ] * self.schedule.ranks
-        if len(everyone) > 1:
-            with torch.device("cpu"):  # and not `meta`, if the model is being built there
-                dist.all_gather_object(everyone, everyone[0], group=self.group)
-        if len({checksum for checksum, _ in everyone}) > 1:
-            raise ValueError("The ranks have different schedules. Give each the same, whole one.")
-        return find_holders([forms for _, forms in everyone])
-
-    def _agree(self, batch: Batch, device: torch.device, mode: int) -> tuple[int, Hashable]:
-        """One small all-gather tells every rank the batch's size, and what sort of call this is."""
-        state = [(each.requires_grad, each.dtype) for each in self.parameters()]
-        modes = [module.training for module in self.stages.values()]
-        autocast = is_autocasting(device) and torch.get_autocast_dtype(device.type)
-        signature = hash((batch.signature(), *state, *modes, autocast, mode))
-        trained = {
-            name: self.stages.get_parameter(path).requires_grad
-            for name, path in self._paths.items()
-        }
-        size = 0 if batch.inputs is None else len(batch.inputs)
-        rows = [[signature, size, mode, *(trained.get(name, False) for name in self._holders)]]
-        if self.schedule.ranks > 1:
-            rows = all_gather_dim(
-                integers(rows[0], device)[None], 0, [1] * self.schedule.ranks, self.group
-            ).tolist()
-        signatures, sizes, calls, *trainings = zip(*rows)
-        if len(set(calls)) > 1:
-            raise ValueError(
-                "Some ranks train while others only run forward. All must make one call."
-            )
-        if len(set(sizes) - {0}) > 1:
-            raise ValueError(
-                f"The ranks' inputs have {list(sizes)} samples. Give all the same batch."
-            )
-        for (name, holders), flags in zip(self._holders.items(), trainings):
-            if len({flags[holder] for holder in holders}) > 1:
-                raise ValueError(f"Only some copies of {name!r} are frozen. Freeze all or none.")
-        return max(sizes), signatures
-
-    def _ties(self) -> list[Tie]:
-        return [
-            Tie(self.stages.get_parameter(self._paths[name]), holders, self.group)
-            for name, holders in self._holders.items()
-            if self._rank in holders
-        ]
-
-    def _program(
-        self, microbatches: int, training: bool, knows_forms: bool
-    ) -> list[Step | Transfer]:
+    def _program(self, microbatches: int, training: bool, knows_shapes: bool) -> Program:
         key = microbatches, training
         if key not in self._programs:
             self._programs[key] = program_of(self._rank, self.schedule, *key)
-        # If the pipeline has all the ranks, its stages have nobody else to talk to.
-        if knows_forms and self.schedule.ranks == dist.get_world_size():
+        # If the pipeline has all the ranks, its stages have nobody else to communicate with.
+        if knows_shapes and self.schedule.ranks == dist.get_world_size():
             return receiving_early(self._programs[key], self._rank)
         return self._programs[key]
 
-    def _callables(self, training: bool) -> dict[int, Any]:
-        return {
-            int(stage): functools.partial(recomputation.recompute, module)
-            if training and int(stage) in self._recomputed
-            else module
-            for stage, module in self.stages.items()
-        }
+    def _total_loss(
+        self, losses: list[Tensor], shapes: KnownShapes, device: torch.device
+    ) -> Tensor:
+        """Each rank has a partial sum, since any stage may have an auxiliary loss."""
+        loss = torch.stack(losses).sum() if losses else torch.zeros((), device=device)
+        if self.schedule.ranks == 1:
+            return loss
+        key, has_last = (self.schedule.stages - 1, 0), self._rank == self._last_rank
+        if key not in shapes:  # the last stage decides the dtype
+            given = loss if has_last else None
+            shapes[key] = broadcast_meta(given, self._last_rank, self.group, device)
+        elif has_last:
+            check_unchanged("The loss", loss, shapes[key])
+        loss = loss.to(shapes[key].dtype)
+        dist.all_reduce(loss, group=self.group)
+        return loss
 
     def _device(self, given: Sequence[Tensor]) -> torch.device:
         for tensor in itertools.chain(self.parameters(), self.buffers()):
             return tensor.device
         return self._given_device or (given[0] if given else torch.empty(0)).device
-
-
-def _rank_in(schedule: Schedule, group: Group) -> int:
-    time_schedule(schedule)  # which refuses one that cannot run
-    rank, ranks = rank_and_size(group)
-    if ranks != schedule.ranks:
-        raise ValueError(f"The schedule is for {schedule.ranks} ranks, but the group has {ranks}.")
-    return rank
-
-
-def _own_stages(
-    stages: nn.Module | Mapping[int, nn.Module], numbers: list[int], rank: int
-) -> nn.ModuleDict:
-    if isinstance(stages, nn.Module) and len(numbers) == 1:
-        stages = {numbers[0]: stages}
-    if not isinstance(stages, Mapping) or set(stages) != set(numbers):
-        found = list(stages) if isinstance(stages, Mapping) else f"a {type(stages).__name__}"
-        raise ValueError(
-            f"The schedule gives rank {rank} the stages {numbers}, but it got {found}. Pass a dict "
-            "from those numbers to modules, or give the whole model to Pipeline.from_stages."
-        )
-    return nn.ModuleDict({str(number): stages[number] for number in numbers})
-
-
-def _recomputed_stages(recompute: bool | Collection[int], stages: int) -> set[int]:
-    if isinstance(recompute, bool):
-        return set(range(stages) if recompute else ())
-    if not isinstance(recompute, Collection) or not set(recompute) <= set(range(stages)):
-        raise ValueError(
-            f"recompute must be a bool, or list stages below {stages}, not {recompute!r}."
-        )
-    return set(recompute)
-
-
-def _paths_of(tied: Mapping[str, nn.Parameter], stages: nn.Module) -> dict[str, str]:
-    paths = {parameter: path for path, parameter in stages.named_parameters()}
-    for name, parameter in tied.items():
-        if parameter not in paths:
-            raise ValueError(f"tied[{name!r}] must be a parameter of this rank's stages.")
-    if len(set(tied.values())) < len(tied):
-        raise ValueError("tied has one parameter under two names. Give it one.")
-    return {name: paths[parameter] for name, parameter in tied.items()}

@@ -6,55 +6,35 @@ memory until then, needed or not. Here only the graph is kept, with what its own
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..weight_gradients import WeightGradStore
 
 
-class StageGraph:
-    def __init__(self) -> None:
-        self._root: Tensor | None = None
-        # The nodes get these lists, and not `self`: a cycle would keep memory until it is collected.
-        self._output_gradient: list[Tensor] = []
-        self._input_gradient: list[Tensor] = []
+def start_graph(x: Tensor, grad_x: dict[int, Tensor], i: int) -> Tensor:
+    """`x`, as the start of a graph. Backward will put its gradient in `grad_x[i]`."""
+    return _GraphStart.apply(_anchor(), x.detach, grad_x, i) if x.requires_grad else x
 
-    def enter(self, x: Tensor) -> Tensor:
-        """Start the graph at `x`."""
-        if not x.requires_grad:
-            return x
-        return _Entrance.apply(_anchor(), x.detach, self._input_gradient.append)
 
-    def leave(self, y: Tensor) -> None:
-        """End it at `y`."""
-        if y.requires_grad:
-            self._root = _Exit.apply(y, self._output_gradient.pop)
-
-    def give(self, gradient: Tensor | None) -> None:
-        """Hand over the output's gradient, so that backward can free it as soon as it is used."""
-        if gradient is not None:
-            self._output_gradient.append(gradient)
-
-    def backward(self) -> Tensor | None:
-        """The input's gradient, if it has one."""
-        if self._root is not None and self._output_gradient:
-            self._root.backward()
-        return self._input_gradient.pop() if self._input_gradient else None
+def end_graph(y: Tensor, grad_y: dict[int, Tensor | None], i: int) -> Tensor | None:
+    """A scalar to call backward on in place of `y`. It pops `grad_y[i]`, so that is freed once used."""
+    return _GraphEnd.apply(y, functools.partial(grad_y.pop, i)) if y.requires_grad else None
 
 
 def finish_backward(work: WeightGradStore) -> None:
-    """Do what a backward put off. It runs within autograd, so that a profiler counts it as backward."""
+    """Do what a backward deferred. It runs within autograd, so a profiler counts it as backward."""
 
     def do_all() -> None:
         while work:
             work.pop()()  # which frees that layer's input and gradient
 
     if work:
-        _Exit.apply(_anchor(), do_all).backward()
+        _GraphEnd.apply(_anchor(), do_all).backward()
 
 
 def _anchor() -> Tensor:
@@ -62,31 +42,26 @@ def _anchor() -> Tensor:
     return torch.empty(0, device="cpu", requires_grad=True)
 
 
-class _Entrance(torch.autograd.Function):
-    """Forward: the tensor from `fetch`. Backward: pass its gradient to `deliver`."""
-
+class _GraphStart(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, anchor: Tensor, fetch: Callable[[], Tensor], deliver: Callable[[Tensor], None]
+        ctx: Any, anchor: Tensor, get_x: Callable[[], Tensor], grad_x: dict[int, Tensor], i: int
     ) -> Tensor:
-        ctx.deliver = deliver
-        return fetch()
+        ctx.grad_x, ctx.i = grad_x, i
+        return get_x()  # if x were an argument, the graph would keep it
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        ctx.deliver(grad)
-        return None, None, None
+        ctx.grad_x[ctx.i] = grad
+        return None, None, None, None
 
 
-class _Exit(torch.autograd.Function):
-    """Forward: a scalar that stands in for y. Backward: y's gradient is what `fetch` returns."""
-
+class _GraphEnd(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, fetch: Callable[[], Tensor | None]) -> Tensor:
-        ctx.fetch = fetch
+    def forward(ctx: Any, y: Tensor, get_grad_y: Callable[[], Tensor | None]) -> Tensor:
+        ctx.get_grad_y = get_grad_y
         return y.new_empty((), dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, None]:
-        return ctx.fetch(), None
+        return ctx.get_grad_y(), None

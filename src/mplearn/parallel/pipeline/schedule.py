@@ -14,9 +14,9 @@ _STEP = re.compile(r"(F|BW|B|W)([0-9]{1,9})(?:@([0-9]{1,9}))?")
 
 
 class Step(NamedTuple):
-    """One stage's work on one microbatch.
+    """An action: one stage's work on one microbatch.
 
-    `kind` is "F" (forward), "B" (the input's gradient), "W" (the weights' gradients) or "BW" (a whole
+    `kind` is "F" (forward), "B" (the input's gradient), "W" (the weights' gradients) or "BW" (a full
     backward, which passes the input's gradient on only when it has done both).
     """
 

@@ -1,13 +1,13 @@
-"""A parameter that stages on several ranks use, such as GPT-2's embedding and head.
+"""A parameter that stages on several ranks use, such as GPT-2's embedding and LM head.
 
-Each rank has a copy. The true gradient is the sum of theirs, and with it the copies stay equal.
+Each rank has a copy. The true gradient is the sum of theirs, and with it the copies stay equal. The
+holders use send and receive, because a group of their own would take every rank to create.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,73 +16,87 @@ from torch import Tensor, nn
 from ..shards import Group
 
 
-class Tie(NamedTuple):
-    """The holders talk by send and receive: a group of their own would take every rank to create."""
+class TiedParameters:
+    def __init__(self, stages: nn.Module, tied: Mapping[str, nn.Parameter], group: Group) -> None:
+        paths = {parameter: path for path, parameter in stages.named_parameters()}
+        for name, parameter in tied.items():
+            if parameter not in paths:
+                raise ValueError(f"tied[{name!r}] must be a parameter of this rank's stages.")
+        if len(set(tied.values())) < len(tied):
+            raise ValueError("tied has one parameter under two names. Give it one.")
+        self._stages, self._group, self._rank = stages, group, dist.get_rank(group)
+        self._paths = {name: paths[each] for name, each in tied.items()}  # `to` may replace them
+        self.holders: dict[str, list[int]] = {}  # ranks in the group. The first has the original
 
-    parameter: nn.Parameter
-    holders: Sequence[int]  # ranks in the group. The first has the original
-    group: Group
+    def __iter__(self) -> Iterator[tuple[nn.Parameter, list[int]]]:
+        """Each of this rank's copies, and the ranks that hold one."""
+        for name, holders in self.holders.items():
+            if self._rank in holders:
+                yield self._copy_of(name), holders
 
-    @property
-    def is_copy(self) -> bool:
-        return dist.get_rank(self.group) != self.holders[0]
+    def describe(self) -> dict[str, str]:
+        copies = {name: self._copy_of(name) for name in self._paths}
+        return {name: f"{list(each.shape)} {each.dtype}" for name, each in copies.items()}
 
-    def spread(self, tensor: Tensor) -> Tensor:
-        """The first holder's tensor, on all of them."""
-        tensor = tensor.contiguous()
-        if self.is_copy:
-            dist.recv(tensor, group=self.group, group_src=self.holders[0])
+    def trained(self) -> list[bool]:
+        return [name in self._paths and self._copy_of(name).requires_grad for name in self.holders]
+
+    @torch.no_grad()
+    def connect(self, everyone: Sequence[Mapping[str, str]]) -> None:
+        """Find the holders from each rank's `describe()`, and give the copies the original's values."""
+        for name in sorted({name for names in everyone for name in names}):  # one order everywhere
+            copies = {rank: names[name] for rank, names in enumerate(everyone) if name in names}
+            if len(set(copies.values())) > 1:
+                found = ", ".join(f"{each} on rank {rank}" for rank, each in copies.items())
+                raise ValueError(
+                    f"The copies of the tied parameter {name!r} must be alike, but are {found}."
+                )
+            if len(copies) > 1:
+                self.holders[name] = list(copies)
+        for parameter, holders in self:
+            values = self._broadcast(parameter.clone().contiguous(), holders)
+            if self._rank != holders[0]:
+                parameter.copy_(values)
+
+    @contextlib.contextmanager
+    def summing_gradients(self) -> Iterator[None]:
+        """Sum the gradient that arises within. What was there before has been summed already."""
+        ties = [(each, holders, each.grad) for each, holders in self if each.requires_grad]
+        for parameter, _, _ in ties:
+            parameter.grad = None
+        try:
+            yield
+            for parameter, holders, _ in ties:
+                grad = parameter.grad
+                partial = torch.zeros_like(parameter) if grad is None else grad.to_dense()
+                parameter.grad = self._all_reduce(partial.contiguous(), holders)
+        finally:
+            for parameter, _, before in ties:
+                if before is not None:
+                    grad = parameter.grad
+                    parameter.grad = before if grad is None else before.add_(grad)
+
+    def _copy_of(self, name: str) -> nn.Parameter:
+        return self._stages.get_parameter(self._paths[name])
+
+    def _broadcast(self, tensor: Tensor, holders: list[int]) -> Tensor:
+        if self._rank == holders[0]:
+            for holder in holders[1:]:
+                dist.send(tensor, group=self._group, group_dst=holder)
         else:
-            for holder in self.holders[1:]:
-                dist.send(tensor, group=self.group, group_dst=holder)
+            dist.recv(tensor, group=self._group, group_src=holders[0])
         return tensor
 
-    def sum(self, term: Tensor) -> Tensor:
+    def _all_reduce(self, partial: Tensor, holders: list[int]) -> Tensor:
         """One rank adds up, so that all get the very same bits."""
-        term = term.contiguous()
-        if self.is_copy:
-            dist.send(term, group=self.group, group_dst=self.holders[0])
+        if self._rank == holders[0]:
+            other = torch.empty_like(partial)
+            for holder in holders[1:]:
+                dist.recv(other, group=self._group, group_src=holder)
+                partial += other
         else:
-            other = torch.empty_like(term)
-            for holder in self.holders[1:]:
-                dist.recv(other, group=self.group, group_src=holder)
-                term += other
-        return self.spread(term)
-
-
-@contextlib.contextmanager
-def summing_gradients(ties: Sequence[Tie]) -> Iterator[None]:
-    """Sum the gradient that arises within. What was there before has been summed already."""
-    ties = [tie for tie in ties if tie.parameter.requires_grad]
-    earlier = [tie.parameter.grad for tie in ties]
-    for tie in ties:
-        tie.parameter.grad = None
-    try:
-        yield
-        for tie in ties:
-            grad = tie.parameter.grad
-            term = torch.zeros_like(tie.parameter) if grad is None else grad.to_dense()
-            tie.parameter.grad = tie.sum(term)
-    finally:
-        for tie, before in zip(ties, earlier):
-            if before is not None:
-                grad = tie.parameter.grad
-                tie.parameter.grad = before if grad is None else before.add_(grad)
-
-
-def find_holders(declared: Sequence[Mapping[str, str]]) -> dict[str, list[int]]:
-    """The ranks that share each name. `declared[r]` describes rank r's tied parameters."""
-    holders = {}
-    for name in sorted({name for names in declared for name in names}):  # one order on all ranks
-        forms = {rank: names[name] for rank, names in enumerate(declared) if name in names}
-        if len(set(forms.values())) > 1:
-            found = ", ".join(f"{form} on rank {rank}" for rank, form in forms.items())
-            raise ValueError(
-                f"The copies of the tied parameter {name!r} must be alike, but are {found}."
-            )
-        if len(forms) > 1:
-            holders[name] = list(forms)
-    return holders
+            dist.send(partial, group=self._group, group_dst=holders[0])
+        return self._broadcast(partial, holders)
 
 
 def shared_parameters(stages: Sequence[nn.Module]) -> dict[str, nn.Parameter]:

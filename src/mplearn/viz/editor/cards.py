@@ -5,7 +5,7 @@ from __future__ import annotations
 from html import escape
 
 from mplearn.parallel.pipeline import Timing
-from mplearn.training.schedule_trial import Verdict
+from mplearn.training.schedule_trial import ScheduleTrial
 from mplearn.viz import html
 from mplearn.viz.html import _BAD, _GOOD, _MARKS, _NEUTRAL, _WARNING, _pre, _table
 
@@ -42,19 +42,19 @@ def _problems_html(timing: Timing) -> str:
     return _card(_BAD, "This schedule cannot run", "".join(f"<div>{line}</div>" for line in lines))
 
 
-def verdict_html(verdict: Verdict) -> str:
+def trial_html(trial: ScheduleTrial) -> str:
     rows = [
-        ["optimizer step", *map(str, range(1, len(verdict.losses) + 1))],
-        ["loss on one device", *(f"{loss:.6f}" for loss in verdict.reference_losses)],
-        ["loss with this schedule", *(f"{loss:.6f}" for loss in verdict.losses)],
+        ["optimizer step", *map(str, range(1, len(trial.losses) + 1))],
+        ["loss on one device", *(f"{loss:.6f}" for loss in trial.reference_losses)],
+        ["loss with this schedule", *(f"{loss:.6f}" for loss in trial.losses)],
     ]
-    held = ", ".join(f"{peak:.3g}" for peak in verdict.peak_microbatches)
+    held = ", ".join(f"{peak:.3g}" for peak in trial.peak_microbatches)
     body = _table(rows) + (
-        f"<div>The largest error in any gradient was {verdict.gradient_error:.0e}. "
+        f"<div>The largest error in any gradient was {trial.gradient_error:.0e}. "
         f"The most microbatches that each rank held: {held}.</div>"
     )
-    body += "".join(_pre(str(hazard)) for hazard in verdict.hazards)
-    if verdict.passed:
+    body += "".join(_pre(str(hazard)) for hazard in trial.hazards)
+    if trial.passed:
         return _card(_GOOD, "✓ On simulated ranks, it trains just as one device does", body)
     return _card(_BAD, "✗ On simulated ranks, it does not train as one device does", body)
 

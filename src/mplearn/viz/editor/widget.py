@@ -12,7 +12,7 @@ from mplearn.errors import UsageError
 from mplearn.parallel.pipeline import Schedule, Step, Timing, build_schedule, time_schedule
 from mplearn.parallel.pipeline.builders import BUILDERS
 from mplearn.training.schedule_trial import train_with
-from mplearn.viz.editor.cards import refusal_html, timing_html, verdict_html
+from mplearn.viz.editor.cards import refusal_html, timing_html, trial_html
 from mplearn.viz.editor.edits import Place, joinable, joined, moved, split, splittable
 from mplearn.viz.editor.limits import (
     MOST_MICROBATCHES,
@@ -198,10 +198,10 @@ class ScheduleEditor(ipywidgets.VBox):
         self._verdict.value = "Training…"
         self._is_typing = False  # so that Undo can return to the schedule that was trained
         try:
-            verdict = train_with(self.schedule, _TRAINING_STEPS)
+            trial = train_with(self.schedule, _TRAINING_STEPS)
         finally:
             self._verdict.value = ""
-        self._verdict.value = verdict_html(verdict)
+        self._verdict.value = trial_html(trial)
 
     def _show(self) -> None:
         schedule, text, place, unreadable = self._state

@@ -10,7 +10,10 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+
+from ..shards import Group
 
 _DTYPES = sorted(
     {value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str
@@ -19,17 +22,17 @@ _MOST_DIMENSIONS = 13
 _REMEMBERED_CALLS = 256
 
 
-class Form(NamedTuple):
+class TensorMeta(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool  # if not, no gradient will come back
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Form:
+    def of(cls, tensor: Tensor) -> TensorMeta:
         return cls(tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
 
     @classmethod
-    def read(cls, header: Tensor) -> Form:
+    def read(cls, header: Tensor) -> TensorMeta:
         dtype, requires_grad, dimensions, *sizes = header.tolist()
         return cls(tuple(sizes[:dimensions]), _DTYPES[dtype], bool(requires_grad))
 
@@ -40,13 +43,16 @@ class Form(NamedTuple):
         return f"{list(self.shape)} {self.dtype}{' with a gradient' * self.requires_grad}"
 
 
-def header_for(form: Form | None, device: torch.device) -> Tensor:
-    """Given no form, a blank one to receive into."""
+KnownShapes = dict[tuple[int, int], TensorMeta]  # by boundary and microbatch
+
+
+def header_for(meta: TensorMeta | None, device: torch.device) -> Tensor:
+    """Given None, a blank one to receive into."""
     numbers = []
-    if form is not None:
-        if len(form.shape) > _MOST_DIMENSIONS:
-            raise ValueError(f"At most {_MOST_DIMENSIONS} dimensions can be sent. Flatten {form}.")
-        numbers = [_DTYPES.index(form.dtype), form.requires_grad, len(form.shape), *form.shape]
+    if meta is not None:
+        if len(meta.shape) > _MOST_DIMENSIONS:
+            raise ValueError(f"At most {_MOST_DIMENSIONS} dimensions can be sent. Flatten {meta}.")
+        numbers = [_DTYPES.index(meta.dtype), meta.requires_grad, len(meta.shape), *meta.shape]
     return integers(numbers + [0] * (3 + _MOST_DIMENSIONS - len(numbers)), device)
 
 
@@ -57,29 +63,43 @@ def integers(numbers: Sequence[int], device: torch.device) -> Tensor:
     )
 
 
-class FormMemory:
+def broadcast_meta(
+    tensor: Tensor | None, source: int, group: Group, device: torch.device
+) -> TensorMeta:
+    """Describe to every rank a tensor that only `source` has."""
+    header = header_for(None if tensor is None else TensorMeta.of(tensor), device)
+    dist.broadcast(header, group=group, group_src=source)
+    return TensorMeta.read(header)
+
+
+def check_unchanged(what: str, tensor: Tensor, expected: TensorMeta) -> None:
+    if (found := TensorMeta.of(tensor)) != expected:
+        raise ValueError(
+            f"{what} is {found}, but was {expected} for an earlier batch of the same shape, and other "
+            "ranks expect that again. Build the Pipeline with remember_shapes=False."
+        )
+
+
+class ShapeCache:
     """What crossed each boundary in earlier calls. Its two ends saw the same, so they always agree."""
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
-        self._calls: dict[Hashable, dict[tuple[int, int], Form]] = {}
+        self._calls: dict[Hashable, KnownShapes] = {}
         self._varying: set[int] = set()
 
-    def recall(self, call: Hashable) -> dict[tuple[int, int], Form]:
-        """The forms to expect, by boundary and microbatch."""
+    def recall(self, call: Hashable) -> KnownShapes:
         known = self._calls.get(call, {})
-        return {key: form for key, form in known.items() if key[0] not in self._varying}
+        return {key: meta for key, meta in known.items() if key[0] not in self._varying}
 
-    def learn(
-        self, call: Hashable, forms: dict[tuple[int, int], Form], sizes: Sequence[int]
-    ) -> None:
+    def learn(self, call: Hashable, shapes: KnownShapes, sizes: Sequence[int]) -> None:
         if not self._enabled or call in self._calls:
             return
-        # If microbatches of one size gave different forms, these depend on values: never trust them.
-        by_size: dict[tuple[int, int], Form] = {}
-        for (boundary, microbatch), form in forms.items():
-            if by_size.setdefault((boundary, sizes[microbatch]), form) != form:
+        # If microbatches of one size gave different shapes, these depend on values: never trust them.
+        by_size: dict[tuple[int, int], TensorMeta] = {}
+        for (boundary, microbatch), meta in shapes.items():
+            if by_size.setdefault((boundary, sizes[microbatch]), meta) != meta:
                 self._varying.add(boundary)
-        self._calls[call] = forms
+        self._calls[call] = shapes
         if len(self._calls) > _REMEMBERED_CALLS:
             del self._calls[next(iter(self._calls))]

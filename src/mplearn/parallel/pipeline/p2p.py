@@ -1,0 +1,176 @@
+"""Point-to-point communication between stages, in an order that cannot deadlock.
+
+Put the actions and transfers of all ranks in one line, with each after all that it needs. Let every
+rank do its own in that order. Then the first unfinished entry of the line can always finish: its
+ranks have nothing left before it. That holds even if every call blocks and no send is buffered, so
+it holds on NCCL.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..shards import Group
+from .schedule import Schedule, Step
+from .shapes import KnownShapes, TensorMeta, check_unchanged, header_for
+from .timing import time_schedule
+
+
+class MessageKey(NamedTuple):
+    """The activation that crosses from stage `boundary` to the next, or its gradient coming back."""
+
+    is_gradient: bool  # first, for sorting: see `program_of`
+    boundary: int
+    microbatch: int
+
+
+class Transfer(NamedTuple):
+    key: MessageKey
+    source: int
+    destination: int
+
+
+Program = Sequence[Step | Transfer]  # one rank's part of the line
+
+
+class P2PCommunicator:
+    """Carries one call's activations and gradients. Between two stages of one rank it sends nothing.
+
+    At the two ends of the model there is no neighbour: a receive returns None, and a send does nothing.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        placement: Sequence[int | None],
+        shapes: KnownShapes,
+        group: Group,
+        device: torch.device,
+    ) -> None:
+        self._program, self._placement, self._last = iter(program), placement, len(placement) - 1
+        self._shapes, self._group, self._device = shapes, group, device
+        self._inbox: dict[MessageKey, tuple[Tensor | None, Any]] = {}  # with the receive's handle
+        self._sends: list[tuple[Tensor, Any]] = []
+        self._has_just_sent = False
+
+    def recv_forward(self, stage: int, i: int) -> Tensor | None:
+        return self._recv(MessageKey(False, stage - 1, i)) if stage > 0 else None
+
+    def send_forward(self, stage: int, i: int, y: Tensor) -> None:
+        if stage < self._last:
+            self._send(MessageKey(False, stage, i), y, stage, stage + 1)
+
+    def recv_backward(self, stage: int, i: int) -> Tensor | None:
+        return self._recv(MessageKey(True, stage, i)) if stage < self._last else None
+
+    def send_backward(self, stage: int, i: int, grad_x: Tensor | None) -> None:
+        if stage > 0:
+            self._send(MessageKey(True, stage - 1, i), grad_x, stage, stage - 1)
+
+    def post_receives(self, before: Step | Transfer) -> None:
+        """Start, without waiting, the receives that stand in the line before this entry."""
+        if not self._has_just_sent:  # a send has the time of the next action to leave
+            self.wait_for_sends()
+        self._has_just_sent = False
+        while (entry := next(self._program)) != before:
+            assert isinstance(entry, Transfer)
+            self._irecv(entry.key, entry.source)
+
+    def wait_for_sends(self) -> None:
+        """This lets their tensors be freed."""
+        while self._sends:
+            self._sends.pop(0)[1].wait()
+
+    def _recv(self, key: MessageKey) -> Tensor | None:
+        tensor, handle = self._inbox.pop(key)
+        if handle is not None:
+            handle.wait()
+        return tensor
+
+    def _send(self, key: MessageKey, tensor: Tensor | None, stage: int, to_stage: int) -> None:
+        here, there = self._placement[stage], self._placement[to_stage]
+        assert here is not None and there is not None
+        if here == there:
+            self._inbox[key] = tensor, None
+            return
+        self.post_receives(before=Transfer(key, here, there))
+        for each in self._to_send(key, tensor):
+            self._sends.append((each, dist.isend(each, group=self._group, group_dst=there)))
+        self._has_just_sent = True
+
+    def _to_send(self, key: MessageKey, tensor: Tensor | None) -> list[Tensor]:
+        """The tensor, after a header if the receiver does not know its shape. `_irecv` mirrors this."""
+        meta, header = self._shapes.get(key[1:]), []
+        if key.is_gradient and not self._shapes[key[1:]].requires_grad:
+            return []
+        if tensor is None:  # the stage ignored its input, which the other end cannot know
+            tensor = self._shapes[key[1:]].empty(self._device).zero_()
+        elif meta is None:
+            meta = self._shapes[key[1:]] = TensorMeta.of(tensor)
+            header = [header_for(meta, self._device)]
+        elif not key.is_gradient:
+            check_unchanged(f"Stage {key.boundary}'s output", tensor, meta)
+        return [*header, tensor.detach().contiguous()]
+
+    def _irecv(self, key: MessageKey, source: int) -> None:
+        if key[1:] not in self._shapes:
+            header = header_for(None, self._device)
+            dist.recv(header, group=self._group, group_src=source)
+            self._shapes[key[1:]] = TensorMeta.read(header)
+        meta = self._shapes[key[1:]]
+        if key.is_gradient and not meta.requires_grad:
+            self._inbox[key] = None, None
+            return
+        buffer = meta.empty(self._device).requires_grad_(meta.requires_grad and not key.is_gradient)
+        self._inbox[key] = buffer, dist.irecv(buffer.detach(), group=self._group, group_src=source)
+
+
+def program_of(rank: int, schedule: Schedule, microbatches: int, backward: bool) -> Program:
+    """One rank's part of the line, for the first few microbatches. Predicted time gives the order.
+
+    Where an activation and a gradient cross, the activation goes first, so the later stage can start
+    to receive it early. That stage has the loss to compute, and is more often the slower one.
+    """
+    wanted = Schedule(
+        [each for each in row if each.microbatch < microbatches and (backward or each.kind == "F")]
+        for row in schedule.steps
+    )
+    timing = time_schedule(wanted, *[[1.0] * schedule.stages] * 3, partial=True)
+    line: list[tuple[float, bool, Step | Transfer]] = []
+    for source, row in enumerate(wanted.steps):
+        for action, start, end in zip(row, timing.starts[source], timing.ends[source]):
+            if source == rank:
+                line.append((start, True, action))
+            transfer = _transfer_after(action, source, schedule)
+            if transfer and rank in (transfer.source, transfer.destination):
+                line.append((end, False, transfer))  # before any action that starts just then
+    return [entry for _, _, entry in sorted(line)]
+
+
+def receiving_early(program: Program, rank: int) -> Program:
+    """Start the receives that directly follow an action before it, so that they arrive during it.
+
+    The transfers keep their order. A collective within the action would now queue behind them.
+    """
+    early: list[Step | Transfer] = []
+    for entry in program:
+        is_receive = isinstance(entry, Transfer) and entry.destination == rank
+        follows_action = bool(early) and isinstance(early[-1], Step)
+        early.insert(len(early) - (is_receive and follows_action), entry)
+    return early
+
+
+def _transfer_after(action: Step, source: int, schedule: Schedule) -> Transfer | None:
+    kind, stage, i = action
+    to = stage + 1 if kind == "F" else stage - 1
+    if kind == "W" or not 0 <= to < schedule.stages:
+        return None
+    destination = schedule.placement[to]
+    if destination is None or destination == source:
+        return None
+    return Transfer(MessageKey(to < stage, min(stage, to), i), source, destination)
