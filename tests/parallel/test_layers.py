@@ -45,6 +45,7 @@ def check_linear_layers(inputs, outputs):
             for kind, options, takes, gives in [
                 (ColumnParallelLinear, {}, whole, piece),
                 (ColumnParallelLinear, {"gather_output": True}, whole, whole),
+                (ColumnParallelLinear, {"overlap": False}, whole, piece),
                 (RowParallelLinear, {}, piece, whole),
                 (RowParallelLinear, {"input_is_parallel": False}, whole, whole),
             ]:
@@ -117,6 +118,14 @@ def test_a_pair_of_layers_costs_one_all_reduce_each_way():
 
     calls = [(event.phase, event.kind, event.shape) for event in mplearn.run(step, 2).trace[0]]
     assert calls == [(phase, "all_reduce", (2, 4)) for phase in ["forward"] * 2 + ["backward"] * 2]
+
+
+def test_a_column_layers_all_reduce_overlaps_unless_it_is_told_not_to():
+    def step(**options):
+        ColumnParallelLinear(4, 8, **options)(torch.ones(4, requires_grad=True)).sum().backward()
+
+    trace = mplearn.run(lambda: (step(), step(overlap=False)), 2).trace
+    assert [event.blocking for event in trace[0]] == [False, True]
 
 
 def test_a_generator_decides_the_weights_on_any_number_of_ranks():

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from mplearn.parallel import shard_sizes
 from tests.parallel.oracle import GROUPS, run_in_group
+from tests.parallel.test_all_to_all import assert_like_one_device
 from tests.parallel.test_collectives import check_all_six
 from tests.parallel.test_layers import check_mlp
 
@@ -28,3 +29,24 @@ def test_collectives_on_any_shape(shape, dim, group):
 )
 def test_mlps_of_any_sizes(sizes, outputs, bias, group):
     run_in_group(check_mlp([*sizes, outputs], bias), *group)
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=3), groups, st.data())
+def test_all_to_all_with_any_sizes(shape, group, data):
+    n, dims = len(group[1]), st.integers(0, len(shape) - 1)
+    split_dim, concat_dim = data.draw(dims), data.draw(dims)
+    by_rank = st.lists(st.integers(0, 3), min_size=n, max_size=n)
+    if split_dim == concat_dim:
+        sends = [data.draw(by_rank) for _ in range(n)]
+    else:  # slices that are concatenated must agree in every other dimension
+        sends = [data.draw(by_rank)] * n
+    shapes = [list(shape) for _ in range(n)]
+    for own, size, send in zip(shapes, data.draw(by_rank), sends):
+        own[concat_dim], own[split_dim] = size, sum(send)
+
+    def check(*place):
+        inputs = [torch.randn(own) for own in shapes]
+        assert_like_one_device(place, inputs, split_dim, concat_dim, sends)
+
+    run_in_group(check, *group)

@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Iterable, Mapping
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .collectives import sum_over_ranks
-from .modules import distinct, parallel_modules, redundant_copies, sharding_groups
+from .modules import distinct, pipeline_groups, redundant_copies, shard_specs_in, sharding_groups
 from .shards import Group, ranks_of
 
 
@@ -19,8 +20,8 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scale all gradients alike so that their joint norm is at most `max_norm`, and return that norm.
 
-    The library's layers know which parameters are sharded, and over which group. List any shards of
-    your own in `sharded`: they are taken to be sharded over `group`.
+    The library's modules know which parameters are sharded, and over which groups. List any shards
+    of your own in `sharded`: they are taken to be sharded over `group`.
     """
     if not isinstance(module, nn.Module):
         raise ValueError("Pass the module, not its parameters: only it knows which are sharded.")
@@ -28,10 +29,16 @@ def clip_grad_norm_(
         raise ValueError(f"max_norm must be positive, not {max_norm}.")
     squares = {}
     for parameter in module.parameters():
-        precision = torch.promote_types(parameter.dtype, torch.float32)
         grad = parameter.new_zeros(()) if parameter.grad is None else parameter.grad
+        precision = torch.promote_types(grad.dtype, torch.float32)
         squares[parameter] = torch.linalg.vector_norm(grad, dtype=precision) ** 2
-    norm = global_norm(module, squares, group, sharded)
+    # A rank that lists no shards must still join the all-reduce of those that do. So `group` is
+    # left out only if the caller did not name it, and the modules have groups of their own.
+    listed = list(sharded)
+    uses_group = (
+        listed or group is not None or not (shard_specs_in(module) or pipeline_groups(module))
+    )
+    norm = global_norm(module, squares, {group: listed} if uses_group else {})
     nn.utils.clip_grads_with_norm_(module.parameters(), max_norm, norm)
     return norm
 
@@ -39,33 +46,42 @@ def clip_grad_norm_(
 def global_norm(
     module: nn.Module,
     squares: Mapping[nn.Parameter, Tensor],
-    group: Group = None,
-    sharded: Iterable[Tensor] | None = None,
+    also_sharded: Mapping[Group, list[Tensor]] | None = None,
 ) -> Tensor:
     """The whole model's norm, from the sum of squares of each of this rank's gradients.
 
     Each number must count once. So a replicated parameter counts only on the first rank that has it,
-    and the total is all-reduced over every group that the model is split over.
+    and the total is all-reduced over every group that the model is sharded over.
     """
-    sharded_over = sharding_groups(module)
-    groups = [each for own in sharded_over.values() for each in own]
-    # A rank may have none of the caller's shards, and must still join their all-reduce.
-    if sharded is not None and ((sharded := list(sharded)) or not groups):
+    sharded_over, pipelines = sharding_groups(module), pipeline_groups(module)
+    groups = [group for own in sharded_over.values() for group in own]
+    for group, parameters in (also_sharded or {}).items():
         groups.append(group)
-        for parameter in sharded:
-            sharded_over.get(parameter, []).append(group)
-    # Last, since the stages may differ in their other groups.
-    groups = distinct(groups + [m.group for m in parallel_modules(module) if m.is_pipeline])
+        for parameter in sharded_over.keys() & set(parameters):
+            sharded_over[parameter].append(group)
+    groups = distinct(groups + pipelines)  # pipelines last: their stages may differ in the others
+    _refuse_overlap(groups)
+
+    copies = redundant_copies(module, groups, sharded_over)
+    counted = [torch.zeros_like(square) if p in copies else square for p, square in squares.items()]
+    total = torch.stack(counted).sum() if counted else _zero_for(groups)
+    dtype = total.dtype
+    for group in groups:  # the stages of a pipeline may also differ in dtype
+        total = sum_over_ranks(total.double() if group in pipelines else total, group)
+    return total.sqrt().to(dtype)
+
+
+def _refuse_overlap(groups: list[Group]) -> None:
+    """Ranks that meet in two of the groups would add each other's squares twice."""
     for a, b in itertools.combinations(map(ranks_of, groups), 2):
         if len({*a} & {*b}) > 1:
             raise ValueError(
-                f"The parameters are split over a group of {len(a)} ranks and another of {len(b)}, "
+                f"The parameters are sharded over a group of {len(a)} ranks and another of {len(b)}, "
                 "which overlap. Pass the group that the layers were built with."
             )
 
-    copies = redundant_copies(module, groups, sharded_over)
-    terms = [torch.zeros_like(square) if p in copies else square for p, square in squares.items()]
-    total = torch.stack(terms).sum() if terms else torch.zeros(())
-    for each in groups:
-        total = sum_over_ranks(total, each)
-    return total.sqrt()
+
+def _zero_for(groups: list[Group]) -> Tensor:
+    """For a rank with no parameter to take a device from, such as a stage that is one activation."""
+    on_gpu = any("nccl" in dist.get_backend(group) for group in groups)
+    return torch.zeros((), device="cuda" if on_gpu else None)

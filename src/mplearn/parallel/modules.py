@@ -24,6 +24,8 @@ class ShardSpec(NamedTuple):
 
 
 class ParallelModule(nn.Module):
+    """A module that works with other ranks. A subclass overrides whatever applies to it."""
+
     group: Group
     is_pipeline: ClassVar[bool] = False  # the other ranks of `group` hold other layers
     reads_all_parameters: ClassVar[bool] = False  # before any of its submodules runs
@@ -45,15 +47,19 @@ class ParallelModule(nn.Module):
         return []
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """A process group cannot be copied, so the copy shares it."""
+        """Process groups cannot be copied, so the copy shares those that are attributes."""
         twin = memo[id(self)] = object.__new__(type(self))
-        memo[id(self.group)] = self.group
+        memo |= {id(x): x for x in vars(self).values() if isinstance(x, dist.ProcessGroup)}
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
 
 def parallel_modules(module: nn.Module) -> list[ParallelModule]:
     return [part for part in module.modules() if isinstance(part, ParallelModule)]
+
+
+def pipeline_groups(module: nn.Module) -> list[Group]:
+    return [part.group for part in parallel_modules(module) if part.is_pipeline]
 
 
 def shard_specs_in(module: nn.Module) -> dict[Tensor, tuple[ShardSpec, ...]]:
@@ -66,10 +72,10 @@ def shard_specs_in(module: nn.Module) -> dict[Tensor, tuple[ShardSpec, ...]]:
 
 
 def sharding_groups(module: nn.Module) -> dict[Tensor, list[Group]]:
-    """For each parameter, the groups whose other ranks have other parts of the model in its place."""
-    specs = shard_specs_in(module)
-    groups: dict[Tensor, list[Group]]
-    groups = {p: [spec.group for spec in specs.get(p, ())] for p in module.parameters()}
+    """For each parameter, the groups that do not replicate it: its shards' and its pipeline's."""
+    groups: dict[Tensor, list[Group]] = {parameter: [] for parameter in module.parameters()}
+    for parameter, specs in shard_specs_in(module).items():
+        groups[parameter] += [spec.group for spec in specs]
     for pipeline in (part for part in parallel_modules(module) if part.is_pipeline):
         for parameter in pipeline.parameters():
             groups[parameter].append(pipeline.group)
@@ -77,7 +83,7 @@ def sharding_groups(module: nn.Module) -> dict[Tensor, list[Group]]:
 
 
 def distinct(groups: Iterable[Group]) -> list[Group]:
-    """One group for each set of several ranks, in the order of their last appearance."""
+    """Without groups of one rank, or two of the same ranks. Each stands where it last appeared."""
     by_ranks = {ranks_of(group): group for group in reversed(list(groups))}
     return [group for ranks, group in reversed(by_ranks.items()) if len(ranks) > 1]
 
