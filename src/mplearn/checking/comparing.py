@@ -8,11 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import Replicate
 
-from mplearn.checking.experiment import Experiment, Setting
+from mplearn.checking.experiment import Experiment
 from mplearn.checking.judging.budgets import Budget
 from mplearn.checking.layouts import Layout
 from mplearn.checking.report import Case, Report
 from mplearn.checking.running.optimizer_steps import OnModule
+from mplearn.checking.running.setting import Setting
 from mplearn.errors import UsageError
 from mplearn.launch.backends import check_world_size
 from mplearn.launch.running import DEFAULT_TIMEOUT

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from mplearn.checking.token_map import TokenMap
 from mplearn.errors import DeadlockError, Error, MismatchError, RankError
 from mplearn.tracing import Hazard, Trace
-from mplearn.tracing.hang_summary import Scene
+from mplearn.tracing.hang_summary import HangSummary
 from mplearn.wording import count, format_list, format_ranks, paragraph, table
 
 RIGHT = "right"
@@ -18,6 +21,9 @@ _SHOWN_ROWS = 10
 
 class InterfaceError(TypeError):
     """The code under test does not have the interface that it was asked for."""
+
+    def __init__(self, text: str, cause: str = "wrong_return_type") -> None:
+        super().__init__(f"[{cause}] {text}")  # only the text comes back from a rank
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Finding:
     evidence: str  # what the numbers show
     advice: str  # what that means, and what to do
     error: Error | None = field(default=None, repr=False, compare=False)
-    _scene: Scene | None = field(default=None, repr=False, compare=False)
+    _hang: HangSummary | None = field(default=None, repr=False, compare=False)
     tokens: TokenMap | None = field(default=None, repr=False)  # where a split sequence is wrong
     departure: Departure | None = field(default=None, repr=False)  # only on the first finding
     cause: str = field(default=UNKNOWN, kw_only=True)  # the mistake, as docs/causes.md names it
@@ -56,35 +62,49 @@ class Finding:
 
     @classmethod
     def of_error(cls, error: DeadlockError | MismatchError | RankError) -> Finding:
-        if isinstance(error, DeadlockError):
-            ranks = tuple(wait.event.rank for wait in error.waits)
-            return cls("deadlock", "run", ranks, "deadlocked.", str(error), error, error._scene)
-        if isinstance(error, MismatchError):
+        if not isinstance(error, RankError):
+            if isinstance(error, DeadlockError):
+                kind, said = "deadlock", "deadlocked."
+                ranks = tuple(wait.event.rank for wait in error.waits)
+            else:
+                kind, said, ranks = "mismatch", "stopped at a bad call.", error.ranks
             return cls(
-                "mismatch",
+                kind,
                 "run",
-                error.ranks,
-                "stopped at a bad call.",
+                ranks,
+                said,
                 str(error),
                 error,
-                error._scene,
+                error._hang,
+                cause=error.cause,
             )
-        if error.exception == InterfaceError.__name__:
-            advice = str(error).partition(f"{error.exception}: ")[2]
-            return cls("interface", "run", (error.rank,), "stopped.", advice, error)
+        found = re.search(r"InterfaceError: \[(\w+)\] (.*)", str(error), re.DOTALL)
+        if found and error.exception == InterfaceError.__name__:
+            return cls(
+                "interface", "run", (error.rank,), "stopped.", found[2], error, cause=found[1]
+            )
         return cls("exception", "run", (error.rank,), "failed.", str(error), error)
 
     @classmethod
     def of_hazard(cls, hazard: Hazard) -> Finding:
-        return cls(
-            "hazard",
-            "run",
-            hazard.ranks,
-            "finished here, but is not safe.",
-            str(hazard),
-            None,
-            hazard._scene,
-        )
+        said, scene = "finished here, but is not safe.", hazard._hang
+        return cls("hazard", "run", hazard.ranks, said, str(hazard), None, scene, cause=hazard.kind)
+
+
+class Explanation(NamedTuple):
+    """A finding, but for where it is."""
+
+    cause: str
+    evidence: str
+    advice: str
+    kind: str = "wrong_output"
+
+    def at(self, tensor: str, ranks: Iterable[int] = (), prefix: str = "") -> Finding:
+        evidence = prefix + self.evidence
+        return Finding(self.kind, tensor, tuple(ranks), evidence, self.advice, cause=self.cause)
+
+    def instead_of(self, finding: Finding) -> Finding:
+        return replace(finding, **self._asdict())
 
 
 @dataclass(frozen=True)
@@ -177,11 +197,6 @@ class Report:
         if shown := self.shown_tokens():
             lines += [f"`{shown[0]}` is {shown[1].caption()}:", str(shown[1])]
         return paragraph("\n".join(filter(None, [*lines, self.advice()])))
-
-    def _repr_html_(self) -> str:
-        from mplearn.viz.html import report_html
-
-        return report_html(self)
 
 
 def case_label(members: tuple[int, ...]) -> str:

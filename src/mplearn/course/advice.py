@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from mplearn.checking import Case, Finding, Report
-
-# Takes the failed case and its leading finding. Gives advice in place of the finding's, if any fits.
-Adviser = Callable[[Case, Finding], str | None]
+from mplearn.checking.judging.error_patterns import UNEXPLAINED
 
 _ONLY_THE_SUBGROUP = (
     "Only the subgroup fails, where group ranks and world ranks differ. Look for a call, `P2POp`, "
@@ -17,43 +15,72 @@ _ONLY_THE_SUBGROUP = (
 )
 
 
+@dataclass(frozen=True)
+class Advice:
+    """Takes the place of a finding's own. Advice that only says where to look has no cause."""
+
+    text: str
+    cause: str | None = None
+
+    def on(self, finding: Finding) -> Finding:
+        return replace(finding, advice=self.text, cause=self.cause or finding.cause)
+
+
+class Fix(Advice):
+    """Follows what happened in a failed run, in place of the general remedy."""
+
+    def on(self, finding: Finding) -> Finding:
+        return Advice(f"{_what_happened(finding)}\nFix: {self.text}", self.cause).on(finding)
+
+
+# Takes the failed case and its leading finding. The first advice that it yields is given.
+Adviser = Callable[[Case, Finding], Iterator[Advice]]
+
+
 def advised(report: Report, advisers: Iterable[Adviser]) -> Report:
     """A failed report, with the first advice that fits its leading finding."""
     *passed, case = report.cases
     lead, *others = case.findings
+    fitting = (advice for adviser in advisers for advice in adviser(case, lead))
     if passed and "subgroup" in case.label and not any("subgroup" in c.label for c in passed):
-        advice = f"{_ONLY_THE_SUBGROUP}\n{_without_a_wrong_fix(lead)}"
+        # The remedies for these assume that the calls are on the group that was meant.
+        misleads = lead.kind in ("hazard", "deadlock", "mismatch")
+        rest = _what_happened(lead) if misleads else lead.advice
+        advice = Advice(f"{_ONLY_THE_SUBGROUP}\n{rest}", cause="assumes_default_group")
     else:
-        advice = next(filter(None, (adviser(case, lead) for adviser in advisers)), lead.advice)
-    findings = [replace(lead, advice=advice), *others]
-    return replace(report, cases=[*passed, replace(case, findings=findings)])
+        advice = next(fitting, Advice(lead.advice))
+    return replace(report, cases=[*passed, replace(case, findings=[advice.on(lead), *others])])
 
 
-def with_fix(finding: Finding, fix: str) -> str:
-    """What happened in a failed run, and `fix` in place of the general remedy."""
-    return f"{_what_happened(finding)}\nFix: {fix}"
+def raised(finding: Finding, *phrases: str) -> bool:
+    """Whether the answer raised an exception that says one of these."""
+    text = " ".join(finding.advice.split())
+    return finding.kind == "exception" and any(phrase in text for phrase in phrases)
 
 
-def used_a_calls_result(case: Case, lead: Finding) -> str | None:
-    if lead.kind == "exception" and "NoneType" in lead.advice:
-        return with_fix(
-            lead,
+def backward_calls(case: Case) -> list[str]:
+    """Their kinds, on the last rank."""
+    return [event.kind for event in case.trace.select(phase="backward")[-1]]
+
+
+def is_unexplained(finding: Finding) -> bool:
+    return UNEXPLAINED in finding.advice
+
+
+def used_a_calls_result(case: Case, lead: Finding) -> Iterator[Advice]:
+    if raised(lead, "NoneType"):
+        yield Fix(
             "`dist.all_reduce`, like the other blocking calls, works in place. After "
             "`y = dist.all_reduce(x)` the sum is in `x`, and `y` is None.",
+            cause="collective_returns_none",
         )
     if lead.kind == "interface" and lead.advice.endswith("returned None."):
-        return (
+        yield Advice(
             f"{lead.advice} Is a `return` missing? A collective works in place and returns None, "
-            "so return the tensor that it was given."
+            "so return the tensor that it was given.",
+            cause="missing_output",
         )
-    return None
 
 
 def _what_happened(finding: Finding) -> str:
     return finding.advice.partition("\nFix: ")[0]
-
-
-def _without_a_wrong_fix(finding: Finding) -> str:
-    """The remedies for these assume that the calls are on the group that was meant."""
-    misleads = finding.kind in ("hazard", "deadlock", "mismatch")
-    return _what_happened(finding) if misleads else finding.advice

@@ -15,6 +15,7 @@ import torch
 
 from mplearn.checking import Case, Finding, Report
 from mplearn.checking.comparing import Setting, until_failure
+from mplearn.checking.report import UNKNOWN
 from mplearn.course import progress
 from mplearn.course.advice import advised
 from mplearn.course.exercise import Exercise
@@ -91,12 +92,16 @@ def hint(exercise_id: str) -> None:
 def grade(exercise: Exercise, answer: Any, setting: Setting) -> Result:
     if isinstance(answer, torch.nn.Module) or not callable(answer):
         advice = f"Pass `{exercise.answer_name}` itself, without calling it, not {answer!r:.40}."
-        return failed(exercise, "is not a function or a class.", advice)
+        return failed(
+            exercise, "is not a function or a class.", advice, cause="answer_not_callable"
+        )
     try:
         with torch.random.fork_rng(devices=[]):  # building references must not disturb the caller
             report = until_failure(exercise.id, exercise.cases(answer, setting))
     except CannotCopyError as error:
-        return failed(exercise, "cannot be sent to the ranks.", str(error))
+        return failed(
+            exercise, "cannot be sent to the ranks.", str(error), cause="answer_not_picklable"
+        )
     if report.passed:
         return Result(exercise.id, "passed", report)
     if _reached_the_stub(report):
@@ -107,10 +112,12 @@ def grade(exercise: Exercise, answer: Any, setting: Setting) -> Result:
     return Result(exercise.id, "failed", report)
 
 
-def failed(exercise: Exercise, evidence: str, advice: str) -> Result:
+def failed(exercise: Exercise, evidence: str, advice: str, cause: str = UNKNOWN) -> Result:
     """The result for an answer that could not even be run."""
-    case = Case("reading the answer", [Finding("interface", "answer", (), evidence, advice)])
-    return Result(exercise.id, "failed", Report(exercise.id, [case]))
+    finding = Finding("interface", "answer", (), evidence, advice, cause=cause)
+    return Result(
+        exercise.id, "failed", Report(exercise.id, [Case("reading the answer", [finding])])
+    )
 
 
 def _show(report: Report) -> None:

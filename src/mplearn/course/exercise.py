@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,14 +15,15 @@ from torch import Tensor
 from mplearn.checking.comparing import Setting, members_of
 from mplearn.checking.judging import budgets
 from mplearn.checking.judging.budgets import Budget
-from mplearn.checking.judging.error_patterns import Comparison, Explanation, explain_output
+from mplearn.checking.judging.error_patterns import Comparison, explain_output
 from mplearn.checking.judging.first_pass import changed_input
 from mplearn.checking.judging.ownership import Claim, positions
-from mplearn.checking.report import Case, Finding, InterfaceError, case_label
+from mplearn.checking.report import Case, Explanation, Finding, InterfaceError, case_label
 from mplearn.checking.running.ranks import Observation, join, watching
 from mplearn.checking.running.reference import copies, differ
 from mplearn.course.advice import Adviser
 from mplearn.launch import device
+from mplearn.tracing import Trace
 
 ELEMENT = torch.float64.itemsize  # checks run in float64
 
@@ -54,6 +56,55 @@ def random_tensor(*shape: int, setting: Setting) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float64)
 
 
+def a_tensor(result: object, who: str = "The function") -> Tensor:
+    if not isinstance(result, Tensor):
+        raise InterfaceError(f"{who} must return a tensor, but it returned {result!r:.60}.")
+    return result
+
+
+@dataclass
+class Attempt:
+    """An answer's run, for a grader that judges the results itself."""
+
+    results: list[Any]  # by member. Empty if the run failed
+    findings: list[Finding]  # the run's failure, or its hazards
+    overspent: list[Finding]  # calls that are off limits, or over the budget
+    costs: list[tuple[str, str]]
+    trace: Trace
+
+    def case(
+        self, label: str, judge: Callable[[list[Any]], Iterable[Finding | None]], checked: list[str]
+    ) -> Case:
+        if not self.results:
+            return Case(label, self.findings)
+        findings = [*self.findings, *filter(None, judge(self.results)), *self.overspent]
+        return Case(label, findings, checked, self.costs, self.trace)
+
+
+def attempt(
+    call: Callable[[dist.ProcessGroup], Any],
+    setting: Setting,
+    members: tuple[int, ...] = (0,),
+    off_limits: Collection[str] = (),
+    budget: Budget | None = None,
+    measure: bool = False,
+) -> Attempt:
+    """Run `call(group)` on ranks, where an endless loop is stopped and an error shows its line."""
+
+    def on_rank() -> Observation | None:
+        if (group := join(members)) is None:
+            return None
+        seen = Observation(dist.get_rank())
+        with watching(off_limits, seen.borrowed):
+            seen.result = call(group)
+        return seen
+
+    seen, trace, findings = setting.observe(on_rank, members, measure)
+    overspent = [*budgets.overspending(trace, seen, budget or Budget())]
+    costs = budgets.costs(trace, budget, phases=["forward"]) if budget and seen else []
+    return Attempt([each.result for each in seen], findings, overspent, costs, trace)
+
+
 @dataclass
 class FunctionCase:
     """For an exercise without gradients: each rank calls `answer(x, group)` on its own `x`."""
@@ -63,48 +114,37 @@ class FunctionCase:
     inputs: Sequence[Tensor]  # by member, like all that follow
     expected: Sequence[Tensor]
     budget: Budget
-    # What known mistakes would return, by their evidence and advice.
-    suspects: Mapping[tuple[str, str], Sequence[Tensor]] = field(default_factory=dict)
+    suspects: Mapping[Explanation, Sequence[Tensor]] = field(default_factory=dict)  # their results
     off_limits: Collection[str] = ()
 
     def run(self, setting: Setting) -> Case:
-        seen, trace, findings = setting.observe(self._on_rank, self.members)
-        if not seen:
-            return Case(case_label(self.members), findings)
-        findings += filter(None, [self._judge(seen)])
-        findings += [*changed_input(seen), *budgets.overspending(trace, seen, self.budget)]
-        costs = budgets.costs(trace, self.budget, phases=["forward"])
-        return Case(case_label(self.members), findings, ["result"], costs, trace)
+        tried = attempt(self._on_rank, setting, self.members, self.off_limits, self.budget)
+        return tried.case(case_label(self.members), self._findings, ["result"])
 
-    def _on_rank(self) -> Observation | None:
-        group = join(self.members)
-        if group is None:
-            return None
+    def _on_rank(self, group: dist.ProcessGroup) -> tuple[Tensor, bool]:
         torch.set_default_dtype(torch.float64)
-        seen = Observation(dist.get_rank())
         original = [self.inputs[dist.get_rank(group)].to(device())]
         given = copies(original)
-        with watching(self.off_limits, seen.borrowed):
-            result = self.answer(given[0], group)
-        if not isinstance(result, Tensor):
-            raise InterfaceError(
-                f"The function must return a tensor, but it returned {result!r:.60}."
-            )
-        seen.output, seen.changed_input = result.detach(), differ(given, original)
-        return seen
+        return a_tensor(self.answer(given[0], group)).detach(), differ(given, original)
 
-    def _judge(self, seen: Sequence[Observation]) -> Finding | None:
-        results = [observation.output for observation in seen if observation.output is not None]
+    def _findings(self, results: list[tuple[Tensor, bool]]) -> Iterator[Finding | None]:
+        outputs, changed = zip(*results)
+        yield self._judge(outputs)
+        yield from changed_input(itertools.compress(self.members, changed))
+
+    def _judge(self, results: Sequence[Tensor]) -> Finding | None:
         for rank, result, expected in zip(self.members, results, self.expected):
             if result.shape != expected.shape:
                 evidence = f"wrong shape: {list(result.shape)}, not {list(expected.shape)}."
                 advice = "Check which tensor is returned."
                 if result.numel() == expected.numel():
                     advice = "It has the right number of elements. Reshape it before you return it."
-                return Finding("wrong_output", "result", (rank,), evidence, advice)
+                return Finding(
+                    "wrong_output", "result", (rank,), evidence, advice, cause="wrong_shape"
+                )
         if all(expected.equal(self.expected[0]) for expected in self.expected):
             whole = self.expected[0]
-            wheres = [positions(whole)] * len(seen)
+            wheres = [positions(whole)] * len(results)
         else:
             whole = torch.stack(list(self.expected))
             wheres = list(positions(whole))
@@ -112,11 +152,13 @@ class FunctionCase:
             Claim(rank, where.flatten(), result.double().flatten())
             for rank, where, result in zip(self.members, wheres, results)
         ]
-        return explain_output(Comparison("result", whole, claims, len(seen)), self._known_mistake)
+        return explain_output(
+            Comparison("result", whole, claims, len(results)), self._known_mistake
+        )
 
     def _known_mistake(self, comparison: Comparison) -> Explanation | None:
-        for (evidence, advice), values in self.suspects.items():
+        for explanation, values in self.suspects.items():
             pairs = zip(comparison.claims, values)
             if all(comparison.close(claim.values, value.flatten()) for claim, value in pairs):
-                return "wrong_output", evidence, advice
+                return explanation
         return None

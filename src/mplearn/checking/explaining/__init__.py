@@ -1,5 +1,5 @@
-"""Causes that only show when the reference is made to repeat the mistake.
+"""Find the causes that one tensor's numbers do not show, and say where the error begins.
 
-Each module acts out one kind of mistake on one device, and names it only if that gives the ranks'
-numbers. None of them runs unless a check has failed.
+Most modules act out one kind of mistake on one device, and name it only if that gives the ranks'
+numbers. The rest read the trace or the probes. None of them runs unless a check has failed.
 """

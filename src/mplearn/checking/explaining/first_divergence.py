@@ -92,9 +92,13 @@ def _passages(evidence: Evidence, numbers: Numbers, backward: bool) -> Iterator[
 
 def _groups(evidence: Evidence) -> set[tuple[int, ...]]:
     """The sets of members that might sum their terms."""
-    members = {seen.rank: member for member, seen in enumerate(evidence.seen)}
-    groups = {event.group for events in evidence.trace for event in events} | {tuple(members)}
-    return {tuple(members[rank] for rank in group if rank in members) for group in groups}
+    groups = {event.group for events in evidence.trace for event in events} | {
+        tuple(evidence.members)
+    }
+    return {
+        tuple(evidence.members[rank] for rank in group if rank in evidence.members)
+        for group in groups
+    }
 
 
 def _vouched_for(recording: Recording, verdicts: dict[int, Match], backward: bool) -> set[int]:

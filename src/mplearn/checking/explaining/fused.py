@@ -151,6 +151,7 @@ def _finding(evidence: Evidence, lead: Finding, name: str, parts: Sequence[Tenso
     )
     in_sections = all(part[-1] - part[0] + 1 == len(part) for part in parts)
     if in_sections and all((piece.diff() == 1).all() for piece in split.pieces):
+        cause = "fused_matrix_cut_as_block"
         said = f"{name} is cut as one block: {_holdings(evidence, name, parts).partition(';')[0]}."
         advice = (
             f"{fused} Here {_holdings(evidence, name, parts)}. Yet each rank splits its piece as if "
@@ -158,10 +159,11 @@ def _finding(evidence: Evidence, lead: Finding, name: str, parts: Sequence[Tenso
             "first, take this rank's share of each, and join those. The same goes for a bias."
         )
     else:
+        cause = "fused_matrix_wrong_layout"
         said = f"{name} is stored in one order, and split in another."
         advice = (
             f"{fused} They lie {'one after another' if in_sections else 'interleaved'}. The ranks' "
             "pieces are not in the order that forward takes them to be: reordering the reference "
             "likewise gives your output. Cut the weight, and split its outputs, by the same layout."
         )
-    return replace(lead, kind="wrong_slice", evidence=said, advice=advice)
+    return replace(lead, kind="wrong_slice", evidence=said, advice=advice, cause=cause)

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from mplearn.checking.judging.evidence import Evidence
-from mplearn.checking.judging.ownership import FRESH
-from mplearn.checking.report import Finding
+from mplearn.checking.judging.ownership import DROPS_REMAINDER
+from mplearn.checking.report import Explanation, Finding
 from mplearn.wording import format_ranks
 
 _SURE = 3.5  # standard errors
@@ -28,19 +28,17 @@ def fresh_shards(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
     faulty, others = [], []
     for finding in findings:
         faults = []
-        if finding.kind == "untraced_parameter" and finding.advice == FRESH:
+        if finding.cause == "weights_not_copied":
             held = (p for seen in evidence.seen for p in seen.parameters)
             pieces = [p.values for p in held if p.name == finding.tensor]
             name = _counterpart(finding.tensor, pieces, unowned)
             if name and len(pieces) == len(finding.ranks) > 1:
                 faults = _faults(name, pieces, unowned.pop(name), finding.ranks)
         if faults:
-            said, advice = zip(*faults)
-            then = "To compare outputs and gradients too, copy the values from the full layer."
-            evidence_text = f"newly initialised, and {'; '.join(said)}."
-            faulty.append(
-                replace(finding, evidence=evidence_text, advice=" ".join([*advice, then]))
-            )
+            said = f"newly initialised, and {'; '.join(fault.evidence for fault in faults)}."
+            advice = " ".join(fault.advice for fault in faults)
+            advice += " To compare outputs and gradients too, copy the values from the full layer."
+            faulty.append(replace(finding, evidence=said, advice=advice, cause=faults[0].cause))
         else:
             others.append(finding)
     return [*faulty, *others]
@@ -69,7 +67,7 @@ def _cut(pieces: Sequence[Tensor], whole: Tensor) -> tuple[int, int] | None:
 
 def _faults(
     name: str, pieces: Sequence[Tensor], whole: Tensor, ranks: tuple[int, ...]
-) -> list[tuple[str, str]]:
+) -> list[Explanation]:
     total, size = _cut(pieces, whole) or (0, 0)
     if not size:
         if all(piece.equal(pieces[0]) for piece in pieces):
@@ -79,25 +77,27 @@ def _faults(
             "equal. Draw them from one seed, or broadcast one rank's. (Here each rank's default "
             "generator has its own seed, unless `shard` sets one.)"
         )
-        return [("its replicas differ", advice)]
+        return [Explanation("init_differs_on_replicas", "its replicas differ", advice)]
     faults = []
     if total < size:
-        advice = "Slices of `size // ranks` drop the remainder; `tensor_split` drops nothing."
-        faults.append((f"the {size} features of {name} have become {total}", advice))
+        said = f"the {size} features of {name} have become {total}"
+        faults.append(Explanation("remainder_dropped", said, DROPS_REMAINDER))
     twins = [r for r, piece in zip(ranks, pieces) if _same_draws(piece, pieces[0])]
     if len(twins) > 1:
         advice = (
             f"These are different parts of `{name}`, drawn from one seed, so the layer starts with "
             "its features repeated. Draw the whole and keep a piece, or give each shard its own seed."
         )
-        faults.append((f"the shards are identical on {format_ranks(twins)}", advice))
+        said = f"the shards are identical on {format_ranks(twins)}"
+        faults.append(Explanation("init_same_on_shards", said, advice))
     drawn = torch.cat([piece.flatten() for piece in (pieces[:1] if len(twins) > 1 else pieces)])
     if ratio := _too_wide(drawn.double(), whole.double(), len(pieces)):
         advice = (
             f"That is about √{len(pieces)}, which is what a shard gets if it is initialised with its "
             "own fan-in. Scale it by the whole layer's."
         )
-        faults.append((f"{ratio:.2f} times as wide as the reference's {name}", advice))
+        said = f"{ratio:.2f} times as wide as the reference's {name}"
+        faults.append(Explanation("init_with_shard_fan_in", said, advice))
     return faults
 
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from mplearn.checking.explaining.sequence_shards import Cut, marked, possible_cuts
 from mplearn.checking.explaining.vocabulary import cross_entropy_arguments
 from mplearn.checking.judging.evidence import Evidence
-from mplearn.checking.report import Finding
+from mplearn.checking.report import Explanation, Finding
 
 _SHIFT_FIRST = (
     "Its true label is the next token, which is on another rank. Shift the whole sequence's labels "
@@ -49,7 +49,7 @@ def _explain(evidence: Evidence, lead: Finding, cut: Cut, loss: _Loss) -> Findin
             f"The ranks have {', '.join(counts)} tokens that count, and a mean of means weighs them "
             "unequally. Divide the sum of the tokens' losses by the whole batch's count."
         )
-        return replace(lead, kind="reweighted_loss", evidence=said, advice=advice)
+        return Explanation("mean_of_rank_means", said, advice, "reweighted_loss").instead_of(lead)
     if not loss.shift:
         return None
     endings = {
@@ -65,6 +65,7 @@ def _explain(evidence: Evidence, lead: Finding, cut: Cut, loss: _Loss) -> Findin
                 advice=f"One device gives your loss if the last token of each piece {ending}. "
                 + _SHIFT_FIRST,
                 tokens=marked(evidence, cut, cut.dim, used != due),
+                cause="labels_shifted_after_split",
             )
     return None
 

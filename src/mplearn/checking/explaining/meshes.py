@@ -40,7 +40,7 @@ def unsynchronised_stage(evidence: Evidence, lead: Finding) -> Finding | None:
         "skips: in 1F1B the last stage has no cool-down. Synchronise after the last backward, on "
         "every stage."
     )
-    return replace(lead, advice=advice)
+    return replace(lead, advice=advice, cause="stage_gradients_not_summed")
 
 
 def different_batches(evidence: Evidence, lead: Finding) -> Finding | None:
@@ -51,10 +51,9 @@ def different_batches(evidence: Evidence, lead: Finding) -> Finding | None:
         return None
     if any(event.kind in _MOVES_ROWS for event in events):
         return None
-    members = {seen.rank: member for member, seen in enumerate(evidence.seen)}
     sums = (e for e in events if e.kind == "all_reduce" and len(e.shape) > 1)
     for event in {event.group: event for event in sums if event.shape[0] < len(whole)}.values():
-        group = [members[rank] for rank in event.group if rank in members]
+        group = [evidence.members[rank] for rank in event.group if rank in evidence.members]
         pieces = ({tuple(s.pieces[m].tolist()) for m in group} for s in evidence.splits.values())
         if not any(len(distinct) > 1 for distinct in pieces) or not evidence.recordings:
             continue
@@ -71,6 +70,7 @@ def different_batches(evidence: Evidence, lead: Finding) -> Finding | None:
                 advice=f"Of the batch, {first} and {second}. They hold different pieces of the same "
                 f"weights, so the all-reduce at {event.location} adds up terms of different examples. "
                 "Choose the data by the rank in the data-parallel group, not by the world rank.",
+                cause="data_sharded_by_global_rank",
             )
     return None
 
@@ -89,7 +89,7 @@ def _rows_of(batch: Tensor | None, whole: Tensor) -> list[int]:
 def renumbered_layers(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
     """In a pipeline, one layer is on no stage, and the first of its kind is on several."""
     lead, claims = findings[0], evidence.ownership.claims
-    if lead.kind != "unowned_parameter" or claims[lead.tensor]:
+    if lead.cause != "missing_parameter":
         return findings
     parameters, pattern = evidence.reference.parameters, re.sub(r"\d+", "#", lead.tensor)
     links = {(e.rank, e.peer) for events in evidence.trace.select(kind="send") for e in events}
@@ -106,4 +106,4 @@ def renumbered_layers(evidence: Evidence, findings: list[Finding]) -> list[Findi
         "numbers its layers from 0, so that the stages' keys in a checkpoint collide. Name every "
         "layer by its number in the whole model."
     )
-    return [replace(lead, advice=advice), *findings[1:]]
+    return [replace(lead, advice=advice, cause="layers_numbered_per_stage"), *findings[1:]]

@@ -11,17 +11,19 @@ from torch import Tensor
 
 from mplearn.checking.explaining.sequence_shards import Cut, declared_cut
 from mplearn.checking.judging.evidence import Evidence
-from mplearn.checking.report import Finding
+from mplearn.checking.report import Explanation, Finding
 from mplearn.checking.running.reference import upstream_gradient
 from mplearn.wording import format_list
 
-_KEYS = {  # which keys and values backward uses: the evidence, and the remedy
+_KEYS = {  # which keys and values backward uses
     "all": None,
-    "own, once": (
+    "own, once": Explanation(
+        "ring_backward_skips_blocks",
         "uses only the rank's local keys and values",
         "Backward must visit every block, as forward did: send K and V round the ring again.",
     ),
-    "own, every step": (
+    "own, every step": Explanation(
+        "ring_backward_local_kv",
         "uses the rank's local keys and values at every step of the ring",
         "Each step needs the block that forward saw there: send K and V round the ring again.",
     ),
@@ -29,12 +31,12 @@ _KEYS = {  # which keys and values backward uses: the evidence, and the remedy
 _FINAL = "Save the final, merged output and log-sum-exp in forward, and use them for every block."
 _STATISTICS = {  # which log-sum-exp and which output it uses
     ("final", "final"): None,
-    ("block", "block"): ("uses local softmax statistics: each block's own softmax", _FINAL),
-    ("block", "final"): ("uses local softmax statistics: each block's own log-sum-exp", _FINAL),
-    ("final", "block"): ("uses local softmax statistics: Σ dO·O from each block alone", _FINAL),
-    ("final", "terms"): ("uses local softmax statistics: Σ P·dP over each block alone", _FINAL),
-    ("first", "final"): ("uses local softmax statistics: the first block's log-sum-exp", _FINAL),
-    ("first", "first"): ("uses local softmax statistics: those of the first block", _FINAL),
+    ("block", "block"): "each block's own softmax",
+    ("block", "final"): "each block's own log-sum-exp",
+    ("final", "block"): "Σ dO·O from each block alone",
+    ("final", "terms"): "Σ P·dP over each block alone",
+    ("first", "final"): "the first block's log-sum-exp",
+    ("first", "first"): "those of the first block",
 }
 _SEND_HOME = (
     "Every rank's queries add a term to the gradient of every key and value block. Let dK and dV "
@@ -52,10 +54,12 @@ def ring_backward(evidence: Evidence, lead: Finding) -> Finding | None:
     if dq.wrong:
         for (keys, a), (statistics, b) in itertools.product(_KEYS.items(), _STATISTICS.items()):
             if (a or b) and dq.matches(attention.backward(keys, *statistics)[0]):
-                mistakes, remedies = zip(*filter(None, (a, b)))
+                said = f"uses local softmax statistics: {b}"
+                local = Explanation("ring_backward_local_softmax", said, _FINAL) if b else None
+                causes, mistakes, remedies, _ = zip(*filter(None, (a, local)))
                 advice = f"{which} Doing that on one device gives your dQ. {' '.join(remedies)}"
                 said = f"backward {', and '.join(mistakes)}."
-                return replace(lead, kind="wrong_gradient", evidence=said, advice=advice)
+                return Explanation(causes[0], said, advice, "wrong_gradient").instead_of(lead)
     else:
         strays = {
             "dK and dV have only the terms from the rank's own queries.": ("own, once", False),
@@ -64,7 +68,12 @@ def ring_backward(evidence: Evidence, lead: Finding) -> Finding | None:
         for said, (keys, stay) in strays.items():
             _, k, v = attention.backward(keys, "final", "final", stay)
             if dk.matches(k) and dv.matches(v):
-                return replace(lead, evidence=said, advice=f"{which} {_SEND_HOME}")
+                return replace(
+                    lead,
+                    evidence=said,
+                    advice=f"{which} {_SEND_HOME}",
+                    cause="ring_kv_gradients_not_returned",
+                )
     if lead.kind != "wrong_gradient":
         return replace(lead, advice=f"{which} {lead.advice}")
     return replace(lead, advice=f"{which} (Inputs 0, 1 and 2 are Q, K and V.) {lead.advice}")

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from mplearn.checking.explaining.sequence_shards import Cut, declared_cut, possible_cuts, token_map
 from mplearn.checking.judging.error_patterns import UNEXPLAINED
 from mplearn.checking.judging.evidence import Evidence
-from mplearn.checking.report import Finding
+from mplearn.checking.report import Explanation, Finding
 from mplearn.checking.token_map import TokenMap
 
 _MOST_TABLES = 6  # of parameters, and of buffers; each costs a forward pass of the reference
@@ -29,11 +29,8 @@ def positions_after_split(evidence: Evidence, lead: Finding) -> Finding | None:
         return None
     for cut in possible_cuts(evidence):
         from_zero = cut.by_token([torch.arange(len(tokens)) for tokens in cut.pieces])
-        numberings = {
-            "each rank counts from 0": from_zero,
-            "each rank counts on from the rank before": torch.cat(cut.pieces).argsort(),
-        }
-        for how, numbering in numberings.items():
+        in_rank_order = torch.cat(cut.pieces).argsort()
+        for numbering, how in (from_zero, "from 0"), (in_rank_order, "on from the rank before"):
             if numbering.equal(torch.arange(cut.size)):
                 continue
             if any(map(evidence.reproduces, _renumbered(evidence, cut, numbering))):
@@ -41,8 +38,12 @@ def positions_after_split(evidence: Evidence, lead: Finding) -> Finding | None:
                     "One device gives your output if its positions are numbered like that. Number "
                     "the whole sequence, then split the positions exactly as the tokens are split."
                 )
-                said = f"positions are numbered after the split: {how}."
-                return _with(lead, said, advice, token_map(evidence, "output", cut))
+                said = f"positions are numbered after the split: each rank counts {how}."
+                cause = (
+                    "positions_restart" if numbering is from_zero else "assumes_contiguous_shards"
+                )
+                found = Explanation(cause, said, advice).instead_of(lead)
+                return replace(found, tokens=token_map(evidence, "output", cut))
     return None
 
 
@@ -125,9 +126,9 @@ def each_piece_alone(evidence: Evidence, lead: Finding) -> Finding | None:
                     " The first piece is right, since nothing in it looks ahead, so a test of the "
                     "first tokens would pass."
                 )
-        return _with(
-            lead, "the model runs on each piece alone, and never sees the others.", advice, tokens
-        )
+        said = "the model runs on each piece alone, and never sees the others."
+        found = Explanation("sequence_shards_run_alone", said, advice).instead_of(lead)
+        return replace(found, tokens=tokens)
     return None
 
 
@@ -176,7 +177,3 @@ def pattern_of_tokens(evidence: Evidence, lead: Finding) -> Finding | None:
 
 def _first_map(evidence: Evidence, cut: Cut) -> TokenMap | None:
     return next(filter(None, (token_map(evidence, n, cut) for n in evidence.comparisons)), None)
-
-
-def _with(lead: Finding, evidence: str, advice: str, tokens: TokenMap | None) -> Finding:
-    return replace(lead, kind="wrong_output", evidence=evidence, advice=advice, tokens=tokens)

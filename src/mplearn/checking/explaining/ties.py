@@ -48,6 +48,7 @@ def tie_across_ranks(evidence: Evidence, lead: Finding) -> Finding | None:
         advice=f"{tie}: the reference uses one parameter in {len(uses)} places. Each rank's copy "
         "gets the gradient of its own use only, so the first step would untie them. After the last "
         "backward, sum this gradient over the ranks that hold a copy.",
+        cause="tied_gradient_not_summed",
     )
 
 

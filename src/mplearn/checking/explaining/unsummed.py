@@ -27,7 +27,6 @@ def unsummed_input_gradient(evidence: Evidence, lead: Finding) -> Finding | None
     if lead.kind not in ("partial_gradient", "wrong_gradient") or not matrices:
         return None
     comparison, backward = evidence.comparisons[lead.tensor], _Backward(evidence, matrices)
-    members = {seen.rank: member for member, seen in enumerate(evidence.seen)}
     nearest = _nearest_first(evidence, matrices, lead.tensor.removesuffix(".grad"))
 
     # A bias alone can hide a term: attention's keys add nothing to its gradient.
@@ -41,7 +40,9 @@ def unsummed_input_gradient(evidence: Evidence, lead: Finding) -> Finding | None
 
     def fits(names: list[str]) -> bool:
         for witness, claim in ((w, claim) for w in witnesses for claim in w.claims):
-            kept = {name: evidence.splits[name].pieces[members[claim.rank]] for name in names}
+            kept = {
+                name: evidence.splits[name].pieces[evidence.members[claim.rank]] for name in names
+            }
             acted = backward.gradient(witness.name, kept)
             if not witness.close(claim.values, acted.flatten()[claim.where]):
                 return False
@@ -57,28 +58,31 @@ def unsummed_input_gradient(evidence: Evidence, lead: Finding) -> Finding | None
         "that layer's input is not summed. Something must sum the terms in backward (lesson 03), "
         "at the layer's input, so that a residual connection round it is still counted once."
     )
+    cause = "input_gradient_not_summed"
     if all(_is_a_row_layer(evidence, name) for name in names):
+        cause = "statistic_gradient_not_summed"
         advice = (
             f"Each rank has only what comes back through its own piece of {layers}. For a row layer "
             "that is enough, unless a step before it combines the ranks' features, as a norm or a "
             "softmax does. That step must sum the terms in backward (lesson 03)."
         )
+    lead = replace(lead, advice=advice, cause=cause)
     if lead.kind == "partial_gradient":
-        return replace(lead, advice=advice)
+        return lead
     others = [name for name in nearest[:_NEAREST] if name not in names and not fits([*names, name])]
     if beside := [name for name in others if backward.side_by_side(name, names[0])]:
         said = f"summed through {beside[0]}, but not through {format_list(names)}."
-        return replace(lead, evidence=said, advice=advice)
+        return replace(lead, evidence=said)
     said = f"the terms that come back through {format_list(names)} are not summed."
     if not lead.tensor.endswith(".grad") and len(comparison.claims[0].where) < len(comparison.flat):
-        return replace(lead, evidence=said, advice=advice)  # the other terms are on no rank at all
-    return replace(lead, kind="partial_gradient", evidence=f"partial: {said}", advice=advice)
+        return replace(lead, evidence=said)  # the other terms are on no rank at all
+    return replace(lead, kind="partial_gradient", evidence=f"partial: {said}")
 
 
 def unsummed_parameter_gradient(evidence: Evidence, lead: Finding) -> Finding | None:
     """Here the gradient that flows through the layer is right, and only the parameter's is not."""
     name, parameters = lead.tensor.removesuffix(".grad"), evidence.reference.parameters
-    if lead.kind != "partial_gradient" or "add up" not in lead.evidence or name not in parameters:
+    if lead.cause not in ("gradient_not_summed", "untied_weights") or name not in parameters:
         return None
     kinds = {event.kind for events in evidence.trace for event in events}
     shares_tokens = declared_cut(evidence) or kinds & {"reduce_scatter", "all_gather", "all_to_all"}
@@ -95,7 +99,7 @@ def unsummed_parameter_gradient(evidence: Evidence, lead: Finding) -> Finding | 
     if kinds & {"reduce_scatter", "all_gather", "all_to_all"}:
         advice += " Under sequence parallelism that goes for every norm, and every bias that is "
         advice += "added to a piece."
-    return replace(lead, advice=advice)
+    return replace(lead, advice=advice, cause="replicated_gradient_not_summed")
 
 
 def _is_a_row_layer(evidence: Evidence, matrix: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,27 +13,27 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mplearn.checking.judging.evidence import Evidence
-from mplearn.checking.report import Finding
+from mplearn.checking.report import Explanation, Finding
 
-_MAXIMUM = (
+_MAXIMUM = Explanation(
+    "local_softmax_max",
+    "the softmax's maximum",
     "Each rank subtracts the maximum of its own logits, so the terms that are summed are on "
-    "different scales. All-reduce the maximum first, with `ReduceOp.MAX`."
+    "different scales. All-reduce the maximum first, with `ReduceOp.MAX`.",
 )
-_MISTAKES = {  # what was local, and the remedy
-    "smoothing": (
+_SUM = partial(Explanation, "local_softmax_sum", "the softmax's sum")
+_MISTAKES = {  # the evidence is what was local
+    "smoothing": Explanation(
+        "local_label_smoothing",
         "label smoothing's mean",
         "Smoothing needs the mean log-probability of the whole vocabulary. Sum over the ranks, and "
         "divide by the whole vocabulary's size.",
     ),
-    "sum": (
-        "the softmax's sum",
-        "Each rank normalises by its own exponentials. Sum them over the ranks first.",
-    ),
-    "maximum": ("the softmax's maximum", _MAXIMUM),
-    "maximum, added back": ("the softmax's maximum", _MAXIMUM),
-    "own softmax": (
-        "the softmax's sum",
-        "Each rank takes a softmax of its own logits. Sum the exponentials over the ranks first.",
+    "sum": _SUM("Each rank normalises by its own exponentials. Sum them over the ranks first."),
+    "maximum": _MAXIMUM,
+    "maximum, added back": _MAXIMUM,
+    "own softmax": _SUM(
+        "Each rank takes a softmax of its own logits. Sum the exponentials over the ranks first."
     ),
 }
 
@@ -48,15 +48,14 @@ def local_statistic(evidence: Evidence, lead: Finding) -> Finding | None:
             evidence.splits.items(), key=lambda item: reference.parameters[item[0]].dim()
         )
     }
-    members = {seen.rank: member for member, seen in enumerate(evidence.seen)}
     probe = _LocalStatistic("", [], 0, 0)
     if not ways or reference.rerun(mode=probe) is None:
         return None
     for size in probe.sizes & set(ways):
         name, pieces = ways[size]
-        for mistake, (statistic, advice) in _MISTAKES.items():
+        for mistake, (cause, statistic, advice, _) in _MISTAKES.items():
             for claim in output.claims:
-                mode = _LocalStatistic(mistake, pieces, members[claim.rank], size)
+                mode = _LocalStatistic(mistake, pieces, evidence.members[claim.rank], size)
                 acted = reference.rerun(mode=mode)
                 if acted is None or not output.close(claim.values, acted.flatten()[claim.where]):
                     break
@@ -66,7 +65,7 @@ def local_statistic(evidence: Evidence, lead: Finding) -> Finding | None:
                 said = f"{lead.evidence[:-1]}: {said}" if output.disagree else said
                 what = "classes" if probe.takes_logs else "entries"
                 advice = f"`{name}` splits the {size} {what} over the ranks. {advice}"
-                return replace(lead, kind="wrong_output", evidence=said, advice=advice)
+                return Explanation(cause, said, advice).instead_of(lead)
     return None
 
 

@@ -9,7 +9,7 @@ from mplearn.checking.report import Finding
 
 def one_send_too_many(finding: Finding, batch: int) -> Finding:
     """Two blocking sends that face each other look like a wrong order, which batching would mend."""
-    lanes = finding._scene.lanes if finding.kind == "deadlock" and finding._scene else ()
+    lanes = finding._hang.lanes if finding.kind == "deadlock" and finding._hang else ()
     for lane in lanes:
         if not (stuck := lane.last) or stuck.kind != "send" or len(stuck.shape) < 2:
             continue
@@ -23,5 +23,5 @@ def one_send_too_many(finding: Finding, batch: int) -> Finding:
                 "not capped at their number."
             )
             happened = finding.advice.partition("\nFix: ")[0]
-            return replace(finding, advice=f"{happened}\nFix: {fix}")
+            return replace(finding, advice=f"{happened}\nFix: {fix}", cause="surplus_send")
     return finding

@@ -16,7 +16,7 @@ from mplearn.checking.judging.error_patterns import common_factor
 from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.judging.tensor_diff import Comparison
 from mplearn.checking.layouts import Indexed, piece
-from mplearn.checking.report import Finding
+from mplearn.checking.report import Explanation, Finding
 from mplearn.checking.running.optimizer_steps import joined
 from mplearn.checking.running.reference import Reference, copies, like_a_rank
 from mplearn.parallel.shards import IGNORE_INDEX
@@ -42,6 +42,7 @@ def scaled_loss(evidence: Evidence, lead: Finding) -> Finding | None:
         if factor > 1
         else "The loss is divided by the number of microbatches once too often."
     )
+    cause = "sum_of_microbatch_means" if factor > 1 else "loss_divided_twice"
     integers = [x for x in evidence.reference.inputs if _is_integers(x)]
     is_ranks = count == len(evidence.seen)
     if count in shown:
@@ -50,17 +51,19 @@ def scaled_loss(evidence: Evidence, lead: Finding) -> Finding | None:
         return None
     elif any(count == int((labels != IGNORE_INDEX).sum()) for labels in integers) or count == batch:
         said += f" is the number of {'rows' if count == batch else 'tokens'} in the batch."
+        cause = "sum_instead_of_mean" if factor > 1 else "mean_instead_of_sum"
         advice = "One side takes the sum over the batch, and the other its mean."
     elif evidence.has_step and not shown and batch % count == 0:
         said += f" would be the number of microbatches, with {batch} rows in all."
         advice = f"If so: {advice[0].lower()}{advice[1:]}"
+        cause = "wrong_scale"
     else:
         return None
     if is_ranks:
         advice += f" But {count} is also the number of ranks: run with another count to be sure."
     if lead.tensor == "output" and not any(c.wrong for c in _gradients(evidence)):
         advice += " The gradients are right, so only the loss that is returned needs mending."
-    return replace(lead, evidence=said, advice=advice)
+    return replace(lead, evidence=said, advice=advice, cause=cause)
 
 
 def _factor(evidence: Evidence, lead: Finding) -> float | None:
@@ -147,6 +150,10 @@ def reweighted_loss(evidence: Evidence, lead: Finding) -> Finding | None:
         weights = f"{_listed(used)}, where one device has {_listed(due)}"
         if any(used.allclose(w) for w in plain):
             undivided = ", and never divided by their number" if used.allclose(plain[1]) else ""
+            if undivided:
+                cause = "sum_of_rank_means" if noun == "rank" else "sum_of_microbatch_means"
+            else:
+                cause = "mean_of_rank_means" if noun == "rank" else "mean_of_microbatch_means"
             said = f"reweighted: the loss is averaged per {noun}, over unequal counts{undivided}."
             advice = (
                 f"{what} {noun}'s own mean has the weight {weights}: their shares of the tokens. A "
@@ -154,13 +161,15 @@ def reweighted_loss(evidence: Evidence, lead: Finding) -> Finding | None:
             )
         elif is_shown:
             said = f"reweighted: not every {noun} counts as it should."
-            lost = " A weight of 0 is a backward that is skipped, or a gradient that is cleared."
-            advice = (
-                f"Their losses have the weights {weights}.{lost * bool((used.abs() < 1e-6).any())}"
-            )
+            cause, advice = "wrong_loss_weights", f"Their losses have the weights {weights}."
+            if (used.abs() < 1e-6).any():
+                cause = "accumulated_gradient_lost"
+                advice += (
+                    " A weight of 0 is a backward that is skipped, or a gradient that is cleared."
+                )
         else:
             continue
-        return replace(lead, kind="reweighted_loss", evidence=said, advice=advice)
+        return Explanation(cause, said, advice, "reweighted_loss").instead_of(lead)
     return None
 
 

@@ -1,1 +1,1 @@
-"""Decide whether the ranks' numbers are the reference's, and say how they differ."""
+"""Decide whether the ranks' numbers and costs are right, and name the causes that they show."""

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from mplearn.checking.report import Finding
+from mplearn.checking.report import UNKNOWN, Finding
 from mplearn.checking.running.ranks import Observation
 from mplearn.errors import UsageError
 from mplearn.tracing import Event, Trace
@@ -55,16 +55,10 @@ def peak_costs(seen: Sequence[Observation], budget: Budget) -> list[tuple[str, s
 
 
 def overspending(trace: Trace, seen: Sequence[Observation], budget: Budget) -> Iterator[Finding]:
-    for observation in seen:
-        if observation.borrowed:
-            yield Finding(
-                "off_limits",
-                "method",
-                (observation.rank,),
-                f"calls {observation.borrowed[0]}.",
-                "That does the very job that this exercise asks of you. Write it yourself.",
-            )
-            break
+    if borrower := next((observation for observation in seen if observation.borrowed), None):
+        said, ranks = f"calls {borrower.borrowed[0]}.", (borrower.rank,)
+        advice = "That does the very job that this exercise asks of you. Write it yourself."
+        yield Finding("off_limits", "method", ranks, said, advice, cause="calls_finished_code")
     if budget.kinds is not None:
         yield from _wrong_kinds(trace, budget.kinds)
     if budget.parameter_bytes is not None:
@@ -84,20 +78,24 @@ def _wrong_kinds(trace: Trace, kinds: Collection[str]) -> Iterator[Finding]:
             tuple(sorted({event.rank for event in used})),
             f"calls {used[0].call} at {used[0].location}.",
             f"Here you may communicate only by {', '.join(kinds)}.",
+            cause="call_not_allowed",
         )
 
 
 def _too_much_memory(seen: Sequence[Observation], limit: float) -> Iterator[Finding]:
     if over := [observation for observation in seen if observation.held_bytes > limit]:
         worst = max(over, key=lambda observation: observation.held_bytes)
+        cause = "holds_more_than_its_shard"
         advice = "Each rank should keep only its share, and no reference to the full layer."
         if worst.view_of_more:
+            cause = "view_keeps_whole_tensor"
             advice = (
                 f"`{worst.view_of_more}` is a view of a larger tensor, and a view keeps all of that "
                 "in memory. `.clone()` the slice."
             )
         evidence = f"rank {worst.rank} holds {format_bytes(worst.held_bytes)}{_limit(limit)}."
-        yield Finding("too_much_memory", MEMORY, tuple(o.rank for o in over), evidence, advice)
+        ranks = tuple(observation.rank for observation in over)
+        yield Finding("too_much_memory", MEMORY, ranks, evidence, advice, cause=cause)
 
 
 def _too_high_a_peak(seen: Sequence[Observation], limit: float) -> Iterator[Finding]:
@@ -114,13 +112,14 @@ def _too_high_a_peak(seen: Sequence[Observation], limit: float) -> Iterator[Find
         f"activations saved for backward, and {peak.bytes - peak.held_bytes - peak.saved_bytes:,} B "
         "is gradients, buffers and other tensors in use. "
     )
+    cause, fix = (
+        UNKNOWN,
+        "Look for a whole tensor where a piece would do, or one kept after its last use.",
+    )
     if peak.saved_bytes >= peak.bytes - limit:
-        advice += (
-            "Saving less would be enough: keep only this rank's share, or recompute in backward."
-        )
-    else:
-        advice += "Look for a whole tensor where a piece would do, or one kept after its last use."
-    yield Finding("too_much_memory", PEAK, over, evidence, advice)
+        cause = "too_much_saved_for_backward"
+        fix = "Saving less would be enough: keep only this rank's share, or recompute in backward."
+    yield Finding("too_much_memory", PEAK, over, evidence, advice + fix, cause=cause)
 
 
 def _too_much_traffic(

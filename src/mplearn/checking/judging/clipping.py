@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.judging.ownership import Claim
-from mplearn.checking.judging.tensor_diff import Explanation, format_by_rank, largest
+from mplearn.checking.judging.tensor_diff import format_by_rank, largest
+from mplearn.checking.report import UNKNOWN, Explanation
 from mplearn.checking.running.optimizer_steps import StepRecord, TrainingLoop, joined
 
 _NEAR = 1e-4  # wide enough for the 1e-6 that clipping adds to a norm
@@ -18,6 +19,18 @@ _RULE = (
     "The norm is the whole model's: sum the shards' squares over the ranks, add each replicated "
     "parameter's once, take the root, and scale every gradient by the same factor."
 )
+_CAUSES = {
+    "clip_local_norm": "Each rank used its local norm, of its own gradients only.",
+    "clip_norm_repeats_replicas": "Replicated parameters are counted {} times, once by each rank "
+    "that has them, so everything is over-clipped.",
+    "clip_norm_omits_replicas": "Replicated parameters are left out of the norm.",
+    "clip_norm_omits_shards": "Sharded parameters are left out of the norm.",
+    "clip_sum_of_norms": "The ranks' norms are added up, where their squares should be.",
+    "clip_mean_of_norms": "It is the mean of the ranks' local norms.",
+    "clip_max_of_norms": "It is the largest of the ranks' local norms.",
+    "clip_mean_of_squares": "The ranks' squares are averaged, where they should be summed.",
+    "clip_squared_norm": "That is the norm's square: the root is missing.",
+}
 
 
 def explain_clipping(
@@ -36,7 +49,9 @@ def explain_clipping(
     share = _factor(whole, joined(loop.clip(evidence.reference, large), parameters))
     if right is None or share is None or not _near(min(1, share), right):
         advice = "They were right before it. Compare `before_step` with its one-device counterpart."
-        return "wrong_gradient", "`before_step` leaves them unlike one device's.", advice
+        return Explanation(
+            UNKNOWN, "`before_step` leaves them unlike one device's.", advice, "wrong_gradient"
+        )
     if None in factors:
         return _uneven(evidence, before, after)
     used = [factor for factor in factors if factor is not None]
@@ -48,46 +63,54 @@ def explain_clipping(
             f"The whole norm is {norm:.4g}. Either nothing clips on the ranks, or the norm that they "
             f"use is under the limit. (Their own gradients' is {format_by_rank(ranks, own)}.) {_RULE}"
         )
-        return "scaled_gradient", f"not clipped, where one device scales by {right:.4g}.", advice
+        return Explanation(
+            "clip_missing",
+            f"not clipped, where one device scales by {right:.4g}.",
+            advice,
+            "scaled_gradient",
+        )
     for order in (2.0, 1.0, math.inf):
         true = float(whole.norm(order))
-        for cause, norms in _mistaken_norms(before, whole, order):
+        for cause, norms in _mistaken_norms(before, whole, order).items():
             limit = share * true
             if all(_near(f, limit / max(limit, n)) for f, n in zip(used, norms)):
                 implied = (
                     f"a norm of {format_by_rank(ranks, norms)}, where the true one is {true:.4g}"
                 )
                 rule = _RULE if order == 2 else "Use the whole model's, with each element once."
-                return "scaled_gradient", scaled, f"That is clipping by {implied}. {cause} {rule}"
+                mistake = _CAUSES[cause].format(int(_holders(before, whole).max()))
+                advice = f"That is clipping by {implied}. {mistake} {rule}"
+                return Explanation(cause, scaled, advice, "scaled_gradient")
     implied = format_by_rank(ranks, [share * norm / f if f else math.inf for f in used])
     advice = f"With the same limit, that implies a norm of {implied}, not {norm:.4g}. {_RULE}"
-    return "scaled_gradient", scaled, advice
+    return Explanation("wrong_scale", scaled, advice, "scaled_gradient")
 
 
-def _mistaken_norms(
-    claims: Sequence[Claim], whole: Tensor, order: float
-) -> Iterator[tuple[str, list[float]]]:
+def _holders(claims: Sequence[Claim], whole: Tensor) -> Tensor:
+    """How many ranks have each element."""
+    return torch.cat([claim.where for claim in claims]).bincount(minlength=len(whole))
+
+
+def _mistaken_norms(claims: Sequence[Claim], whole: Tensor, order: float) -> dict[str, list[float]]:
+    """Each rank's norm, by cause."""
+
     def norm(values: Tensor) -> float:
         return float(values.norm(order)) if len(values) else 0.0
 
-    n = len(claims)
-    holders = torch.cat([claim.where for claim in claims]).bincount(minlength=len(whole))
+    n, holders = len(claims), _holders(claims, whole)
     own = [norm(claim.values) for claim in claims]
     everything = norm(torch.cat([claim.values for claim in claims]))
-    yield "Each rank used its local norm, of its own gradients only.", own
-    alike = {
-        f"Replicated parameters are counted {int(holders.max())} times, once by each rank that has "
-        "them, so everything is over-clipped.": everything,
-        "Replicated parameters are left out of the norm.": norm(whole[holders == 1]),
-        "Sharded parameters are left out of the norm.": norm(whole[holders > 1]),
-        "The ranks' norms are added up, where their squares should be.": sum(own),
-        "It is the mean of the ranks' local norms.": sum(own) / n,
-        "It is the largest of the ranks' local norms.": max(own),
-        "The ranks' squares are averaged, where they should be summed.": everything / math.sqrt(n),
-        "That is the norm's square: the root is missing.": norm(whole) ** 2,
+    return {
+        "clip_local_norm": own,
+        "clip_norm_repeats_replicas": [everything] * n,
+        "clip_norm_omits_replicas": [norm(whole[holders == 1])] * n,
+        "clip_norm_omits_shards": [norm(whole[holders > 1])] * n,
+        "clip_sum_of_norms": [sum(own)] * n,
+        "clip_mean_of_norms": [sum(own) / n] * n,
+        "clip_max_of_norms": [max(own)] * n,
+        "clip_mean_of_squares": [everything / math.sqrt(n)] * n,
+        "clip_squared_norm": [norm(whole) ** 2] * n,
     }
-    for cause, value in alike.items():
-        yield cause, [value] * n
 
 
 def _uneven(evidence: Evidence, before: Sequence[Claim], after: Sequence[Claim]) -> Explanation:
@@ -105,8 +128,15 @@ def _uneven(evidence: Evidence, before: Sequence[Claim], after: Sequence[Claim])
         replicated = (where.bincount()[where[untouched]] > 1).all()
         which = "replicated parameters are" if replicated else "some parameters are"
         names = evidence.ownership.names_at(where[untouched])
-        return "scaled_gradient", f"{which} left out of the clip: {names}.", _RULE
-    return "wrong_gradient", "not all scaled by one factor, as one device's are.", _RULE
+        return Explanation(
+            "clip_omits_parameters",
+            f"{which} left out of the clip: {names}.",
+            _RULE,
+            "scaled_gradient",
+        )
+    return Explanation(
+        UNKNOWN, "not all scaled by one factor, as one device's are.", _RULE, "wrong_gradient"
+    )
 
 
 def _factor(before: Tensor, after: Tensor) -> float | None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from mplearn.checking.judging.evidence import Evidence
-from mplearn.checking.report import Finding
+from mplearn.checking.report import Explanation, Finding
 from mplearn.checking.running.masks import Mask, MaskWatcher
 from mplearn.checking.running.reference import Reference, copies, like_a_rank
 from mplearn.errors import UsageError
@@ -32,7 +32,8 @@ def dropout_findings(evidence: Evidence, whole: Sequence[Mask]) -> Iterator[Find
     output = evidence.comparisons.get("output")
     if output and not output.wrong and not any(seen.masks for seen in evidence.seen):
         advice = "The reference has dropout in training mode. Keep it, with the same probability."
-        yield Finding("wrong_output", DROPOUT, ranks, "nothing is dropped on the ranks.", advice)
+        said = "nothing is dropped on the ranks."
+        yield Explanation("dropout_missing", said, advice).at(DROPOUT, ranks)
     if apart := [name for name, comparison in evidence.comparisons.items() if comparison.disagree]:
         yield Finding(
             "replicas_differ",
@@ -40,6 +41,7 @@ def dropout_findings(evidence: Evidence, whole: Sequence[Mask]) -> Iterator[Find
             ranks,
             f"with it on, the ranks' copies of the {apart[0]} differ.",
             f"They agree with it off. {_first_parting(evidence)}{_TWO_STREAMS}",
+            cause="dropout_differs_on_replicas",
         )
     for number, uses in _in_step(evidence):
         alike = [
@@ -57,6 +59,7 @@ def dropout_findings(evidence: Evidence, whole: Sequence[Mask]) -> Iterator[Find
                 f"{format_ranks(twins)} use the same mask on different shards.",
                 f"It is {_describe(number, alike[0][1])}. On one device every element has its own "
                 f"draw, and here the shards all drop the same places. {_TWO_STREAMS}",
+                cause="dropout_same_on_shards",
             )
             return
 

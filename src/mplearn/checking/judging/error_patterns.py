@@ -2,38 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
 
-from mplearn.checking.judging.tensor_diff import Comparison, Explanation, format_by_rank
-from mplearn.checking.report import Finding
+from mplearn.checking.judging.tensor_diff import Comparison, format_by_rank
+from mplearn.checking.report import UNKNOWN, Explanation, Finding
 from mplearn.wording import format_numbers, format_ranks
 
 UNEXPLAINED = "None of the usual mistakes fits these numbers."
+_DIVIDED = "Something divides by the number of ranks, or averages where it should sum."
+
+Test = Callable[[Comparison], Explanation | None]
 
 
 def explain_gradient(comparison: Comparison) -> Finding | None:
-    if not comparison.wrong:
-        return None
     tests = (_untied, _missing_gradient, _scaled_gradient, _partial_gradient, _misplaced)
-    explanation = next(filter(None, (test(comparison) for test in tests)), None)
     advice = f"{UNEXPLAINED} Check backward, one collective at a time."
-    if not explanation and comparison.disagree:
+    if comparison.disagree:
         advice = f"It should be the same on every rank that has it, and is not. {advice}"
-    return comparison.finding(explanation or ("wrong_gradient", _where_wrong(comparison), advice))
+    return _first_that_fits(comparison, tests, "wrong_gradient", advice)
 
 
-def explain_output(
-    comparison: Comparison, *more_tests: Callable[[Comparison], Explanation | None]
-) -> Finding | None:
-    if not comparison.wrong:
-        return None
+def explain_output(comparison: Comparison, *more_tests: Test) -> Finding | None:
     tests = (*more_tests, _scaled_output, _partial_output, _misplaced, _replicas_differ)
-    explanation = next(filter(None, (test(comparison) for test in tests)), None)
     advice = f"{UNEXPLAINED} Print each step beside the whole one's."
-    return comparison.finding(explanation or ("wrong_output", _where_wrong(comparison), advice))
+    return _first_that_fits(comparison, tests, "wrong_output", advice)
+
+
+def _first_that_fits(
+    c: Comparison, tests: Iterable[Test], kind: str, advice: str
+) -> Finding | None:
+    if not c.wrong:
+        return None
+    explanation = next(filter(None, (test(c) for test in tests)), None)
+    return c.finding(explanation or Explanation(UNKNOWN, _where_wrong(c), advice, kind))
 
 
 def _untied(c: Comparison) -> Explanation | None:
@@ -43,11 +47,12 @@ def _untied(c: Comparison) -> Explanation | None:
             return None
         if not _adds_up(replace(c, claims=mine)):
             return None
-    return (
-        "partial_gradient",
+    return Explanation(
+        "untied_weights",
         f"partial: held twice on {c.who}, and the copies' gradients add up to it.",
         "The reference uses one parameter in several places, and here the tie is broken. Make the "
         "shard once, and use that one `nn.Parameter` in each place.",
+        "partial_gradient",
     )
 
 
@@ -55,13 +60,15 @@ def _missing_gradient(c: Comparison) -> Explanation | None:
     if any(claim.values.any() for claim in c.wrong):
         return None
     if len(c.wrong) < len(c.claims) and c.close(c.total, c.flat):
+        cause = "gradient_on_other_rank"
         advice = "The whole gradient ends up on other ranks, but each holder needs it. Share it."
     else:
+        cause = "detached_graph"
         advice = (
             "Backward never gets here. Autograd does not see through `.detach()`, `.data` or a plain "
             "`torch.distributed` call: give the collective a backward of its own (lesson 03)."
         )
-    return "missing_gradient", f"missing: None or zero on {c.who}.", advice
+    return Explanation(cause, f"missing: None or zero on {c.who}.", advice, "missing_gradient")
 
 
 def common_factor(c: Comparison) -> float | None:
@@ -76,27 +83,30 @@ def common_factor(c: Comparison) -> float | None:
     return factor if fits and (telling or expected.unique().numel() > 1) else None
 
 
-def _describe_factor(factor: float, c: Comparison) -> tuple[str, int]:
-    """The evidence, and 1 if the factor is the number of ranks, -1 for its inverse, else 0."""
+def _scaled(
+    c: Comparison, kind: str, too_large: str, too_small: str, other: str
+) -> Explanation | None:
+    """The advice is for a factor of the number of ranks, for its inverse, and for any other."""
+    if (factor := common_factor(c)) is None:
+        return None
     where = "" if len(c.wrong) == len(c.claims) else f" on {c.who}"
+    said = f"scaled: {c.ranks} times too {{}}{where}, and {c.ranks} is the number of ranks."
     if abs(factor / c.ranks - 1) < 1e-5:
-        return f"{c.ranks} times too large{where}, and {c.ranks} is the number of ranks.", 1
+        is_whole = kind == "scaled_gradient" and not c.loss_is_averaged
+        cause = "extra_all_reduce" if is_whole else "sum_instead_of_mean"
+        return Explanation(cause, said.format("large"), too_large, kind)
     if abs(factor * c.ranks - 1) < 1e-5:
-        return f"{c.ranks} times too small{where}, and {c.ranks} is the number of ranks.", -1
-    return f"{factor:.4g} times the right values{where}.", 0
+        return Explanation("mean_instead_of_sum", said.format("small"), too_small, kind)
+    said = f"scaled: {factor:.4g} times the right values{where}."
+    return Explanation("wrong_scale", said, other, kind)
 
 
 def _scaled_gradient(c: Comparison) -> Explanation | None:
-    if (factor := common_factor(c)) is None:
-        return None
-    evidence, direction = _describe_factor(factor, c)
     # DDP and FSDP average, which is right for a mean loss and not for the sum that `compare` takes.
-    mean = ""
-    if c.loss_is_summed:
-        mean = (
-            " The loss here is a sum over all the ranks' outputs. If yours is a mean, as DDP expects, "
-            'have the reference return it, and pass `output=Partial("avg")`.'
-        )
+    mean = (
+        " The loss here is a sum over all the ranks' outputs. If yours is a mean, as DDP expects, "
+        'have the reference return it, and pass `output=Partial("avg")`.'
+    )
     too_large = (
         "The whole loss is the mean of the ranks' losses, so its gradient is the mean of theirs. "
         "Divide the sum by the number of ranks (lesson 03)."
@@ -105,12 +115,14 @@ def _scaled_gradient(c: Comparison) -> Explanation | None:
         "same loss, each already has the whole gradient, and backward must not add them up "
         "(lesson 03)."
     )
-    advice = {
-        1: too_large,
-        -1: "Something divides by the number of ranks, or averages where it should sum." + mean,
-        0: "Look for a mean over the wrong count, or a term that is counted more than once.",
-    }[direction]
-    return "scaled_gradient", f"scaled: {evidence}", advice
+    other = "Look for a mean over the wrong count, or a term that is counted more than once."
+    return _scaled(c, "scaled_gradient", too_large, _DIVIDED + mean * c.loss_is_summed, other)
+
+
+def _scaled_output(c: Comparison) -> Explanation | None:
+    too_large = "Something is summed over the ranks that should count once, or be averaged."
+    other = "Look for a division by the wrong count, or a term that is counted more than once."
+    return _scaled(c, "wrong_output", too_large, _DIVIDED, other)
 
 
 def _adds_up(c: Comparison, factor: float = 1.0) -> bool:
@@ -121,18 +133,20 @@ def _adds_up(c: Comparison, factor: float = 1.0) -> bool:
 def _partial_gradient(c: Comparison) -> Explanation | None:
     holders = len({claim.rank for claim in c.claims})
     if _adds_up(c):
-        return (
-            "partial_gradient",
+        return Explanation(
+            "gradient_not_summed",
             f"partial: no rank has it, but the {holders} add up to it.",
             "Each rank used this tensor for its own part of the work, and so found one term of its "
             "gradient. Something must sum the terms in backward (lesson 03).",
+            "partial_gradient",
         )
     if _adds_up(c, 1 / holders):
-        return (
-            "partial_gradient",
+        return Explanation(
+            "gradient_not_averaged",
             f"partial: no rank has it, but it is the mean of the {holders}.",
             "Each rank found the gradient of its own part of the loss. Something must average "
             "them (lesson 03).",
+            "partial_gradient",
         )
     return None
 
@@ -140,23 +154,11 @@ def _partial_gradient(c: Comparison) -> Explanation | None:
 def _partial_output(c: Comparison) -> Explanation | None:
     if not _adds_up(c):
         return None
-    return (
-        "wrong_output",
+    return Explanation(
+        "output_not_summed",
         f"partial: no rank has it, but the {len(c.claims)} add up to it.",
         "Each rank computed one term of the output. Something must sum the terms over the ranks.",
     )
-
-
-def _scaled_output(c: Comparison) -> Explanation | None:
-    if (factor := common_factor(c)) is None:
-        return None
-    evidence, direction = _describe_factor(factor, c)
-    advice = {
-        1: "Something is summed over the ranks that should count once, or be averaged.",
-        -1: "Something divides by the number of ranks, or averages where it should sum.",
-        0: "Look for a division by the wrong count, or a term that is counted more than once.",
-    }[direction]
-    return "wrong_output", f"scaled: {evidence}", advice
 
 
 def _misplaced(c: Comparison) -> Explanation | None:
@@ -173,16 +175,18 @@ def _misplaced(c: Comparison) -> Explanation | None:
     first = c.wrong[0]
     owners = [claim.rank for claim in c.claims if torch.isin(sources[0], claim.where).all()]
     if owners and first.rank not in owners:
-        return (
-            "wrong_slice",
+        return Explanation(
+            "wrong_shard",
             f"wrong slice: rank {first.rank} has the values that belong to {format_ranks(owners)}.",
             "Each rank must take its own piece. Its place is `dist.get_rank(group)`, which in a "
             "subgroup differs from `dist.get_rank()`.",
+            "wrong_slice",
         )
-    return (
-        "wrong_slice",
+    return Explanation(
+        "wrong_element_order",
         f"misplaced: on {c.who} the values are right ones, but in the wrong places.",
         "Check the order in which pieces are cut and joined, and along which dimension.",
+        "wrong_slice",
     )
 
 
@@ -200,7 +204,7 @@ def _replicas_differ(c: Comparison) -> Explanation | None:
         advice += ": a maximum, a sum or a mean over the local vocabulary or tokens, for example"
     if _adds_up(c, 1 / len(c.claims)):
         advice += ". The mean of the ranks' values is right"
-    return "wrong_output", evidence, f"{advice}."
+    return Explanation("local_result", evidence, f"{advice}.")
 
 
 def _where_wrong(c: Comparison) -> str:

@@ -49,6 +49,11 @@ class Evidence:
                 return []
         return [seen.recording for seen in again if seen.recording]
 
+    @cached_property
+    def members(self) -> dict[int, int]:
+        """Each rank's place among those that ran."""
+        return {seen.rank: member for member, seen in enumerate(self.seen)}
+
     def input_name(self, index: int) -> str:
         return "input gradient" if len(self.input_layouts) == 1 else f"input {index} gradient"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
 from torch.distributed.tensor import Partial, Replicate, Shard
@@ -11,10 +11,9 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from mplearn.checking.judging.error_patterns import explain_gradient, explain_output
 from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.judging.ownership import Claim, WrongShape, input_claims, output_claims
-from mplearn.checking.judging.tensor_diff import Comparison, Explanation, largest
+from mplearn.checking.judging.tensor_diff import Comparison, largest
 from mplearn.checking.layouts import Layout
-from mplearn.checking.report import Finding
-from mplearn.checking.running.ranks import Observation
+from mplearn.checking.report import Explanation, Finding
 from mplearn.wording import format_ranks
 
 _MOST_SUSPECTS = 32  # each costs one forward pass of the reference
@@ -38,7 +37,7 @@ class PassJudge:
         comparisons = self.comparisons()
         findings = [*self._ownership.findings, *filter(None, [self._output()])]
         if not self._reference.changes_input:
-            findings += changed_input(self._seen)
+            findings += changed_input(seen.rank for seen in self._seen if seen.changed_input)
         findings += [*self._parameter_gradients(), *self._unfrozen()]
         for index in self._reference.input_gradients:
             name = self._evidence.input_name(index)
@@ -90,9 +89,7 @@ class PassJudge:
                 f"The whole output is {list(expected.shape)}, and is expected as "
                 f"{_describe(self._output_layout)}. Check what is split, and along which dimension."
             )
-            return Finding(
-                "wrong_output", "output", problem.ranks, f"wrong shape: {problem}", advice
-            )
+            return problem.finding("output", advice)
         return explain_output(comparison, self._repeated_parameter, self._repeated_input)
 
     def _repeated_parameter(self, comparison: Comparison) -> Explanation | None:
@@ -110,15 +107,16 @@ class PassJudge:
             if repeated is None:
                 continue
             if comparison.matches(repeated):
-                return (
-                    "repeated_term",
+                return Explanation(
+                    "bias_added_on_every_rank",
                     f"{' and '.join(names)} counted {ranks} times: once by each rank.",
                     f"Every rank adds all of `{names[0]}` to its term, and then the terms are summed, "
                     f"which leaves {ranks - 1} × `{names[0]}` too much. Count it once.",
+                    "repeated_term",
                 )
             if comparison.close(comparison.total, repeated.flatten()):
-                return (
-                    "wrong_output",
+                return Explanation(
+                    "output_not_summed",
                     f"partial: each rank has one term of it, plus {names[0]}.",
                     "Sum the terms over the ranks, and count the bias once.",
                 )
@@ -129,11 +127,12 @@ class PassJudge:
         for x in self._reference.inputs:
             alike = isinstance(x, Tensor) and x.shape == output.shape and not x.equal(output)
             if alike and comparison.matches(output + (ranks - 1) * x):
-                return (
-                    "repeated_term",
+                return Explanation(
+                    "residual_added_on_every_rank",
                     f"the input counted {ranks} times: once by each rank.",
                     "Every rank adds the residual to its term before the terms are summed. "
                     "Add it after the sum.",
+                    "repeated_term",
                 )
         return None
 
@@ -161,11 +160,12 @@ class PassJudge:
                     f"frozen in the reference, but it gets a gradient on {format_ranks(ranks)}.",
                     "It would train. A new `nn.Parameter` is trainable unless you pass it the "
                     "`requires_grad` of the one that it is cut from.",
+                    cause="frozen_parameter_trains",
                 )
 
 
-def changed_input(seen: Sequence[Observation]) -> Iterator[Finding]:
-    if ranks := tuple(observation.rank for observation in seen if observation.changed_input):
+def changed_input(culprits: Iterable[int]) -> Iterator[Finding]:
+    if ranks := tuple(culprits):
         yield Finding(
             "changed_input",
             "input",
@@ -173,6 +173,7 @@ def changed_input(seen: Sequence[Observation]) -> Iterator[Finding]:
             f"overwritten on {format_ranks(ranks)}.",
             "The caller may still need it. Collectives and receives work in place, so give them "
             "a `.clone()` or a new buffer.",
+            cause="input_overwritten",
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,16 +11,13 @@ from torch import Tensor
 from torch.distributed.tensor import Partial, Shard
 
 from mplearn.checking.layouts import Layout, piece
-from mplearn.checking.report import Finding
+from mplearn.checking.report import Explanation, Finding
 from mplearn.checking.running.ranks import Observation, Parameter
 from mplearn.checking.running.reference import Reference
 from mplearn.checking.running.tagged_init import read_places
 from mplearn.wording import format_list, format_ranks
 
-FRESH = (
-    "It looks newly initialised, or computed from the reference's values. Copy the shard's values, "
-    "unchanged, from the full layer that you are given."
-)
+DROPS_REMAINDER = "Slices of `size // ranks` drop the remainder; `tensor_split` drops nothing."
 _SHOWN_NAMES = 3
 
 
@@ -33,9 +31,11 @@ class Claim:
 
 
 class WrongShape(Exception):
-    def __init__(self, ranks: Sequence[int], evidence: str) -> None:
-        super().__init__(evidence)
-        self.ranks = tuple(ranks)
+    def __init__(self, ranks: Sequence[int], evidence: str, cause: str = "wrong_shape") -> None:
+        self.ranks, self.evidence, self.cause = tuple(ranks), f"wrong shape: {evidence}", cause
+
+    def finding(self, tensor: str, advice: str = "") -> Finding:
+        return Explanation(self.cause, self.evidence, advice).at(tensor, self.ranks)
 
 
 def positions(tensor: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def positions(tensor: Tensor) -> Tensor:
 def output_claims(whole: Tensor, layout: Layout, seen: Sequence[Observation]) -> list[Claim]:
     wheres = [piece(positions(whole), layout, rank, len(seen)) for rank in range(len(seen))]
     if absent := [s.rank for s, w in zip(seen, wheres) if w is not None and s.output is None]:
-        raise WrongShape(absent, f"None on {format_ranks(absent)}.")
+        raise WrongShape(absent, f"None on {format_ranks(absent)}.", cause="missing_output")
     outputs = [(s.rank, s.output, w) for s, w in zip(seen, wheres) if w is not None]
     shapes = [list(output.shape) for _, output, _ in outputs if output is not None]
     if isinstance(layout, Shard) and all(len(shape) == whole.dim() for shape in shapes):
@@ -106,20 +106,14 @@ class Ownership:
         self.claims: dict[str, list[Claim]] = {name: [] for name in self._names}  # on gradients
         # By member and its own names: each element's place among all the reference's, or -1.
         self.places: list[dict[str, Tensor]] = []
-        self.findings: list[Finding] = []
 
-        untraced: dict[str, tuple[list[int], str]] = {}
+        untraced: dict[str, dict[int, Parameter]] = defaultdict(dict)  # by name and rank
         for observation in seen:
             self.places.append({})
             for parameter in observation.parameters:
                 if not self._trace(observation.rank, parameter):
-                    ranks, _ = untraced.setdefault(parameter.name, ([], self._explain(parameter)))
-                    ranks.append(observation.rank)
-        for name, (ranks, advice) in untraced.items():
-            evidence = f"on {format_ranks(ranks)} it holds values that are not the reference's."
-            self.findings.append(
-                Finding("untraced_parameter", name, tuple(ranks), evidence, advice)
-            )
+                    untraced[parameter.name][observation.rank] = parameter
+        self.findings = [self._untraced(name, by_rank) for name, by_rank in untraced.items()]
         self.findings += self._unowned(reference, tuple(s.rank for s in seen))
 
     def replicated(self, name: str, size: int) -> bool:
@@ -160,24 +154,34 @@ class Ownership:
         lost = found < 0
         return not gradient[lost].any() and (not lost.all() or not values.any())
 
-    def _explain(self, parameter: Parameter) -> str:
-        values = parameter.values.double().flatten()
-        if parameter.values.dtype != torch.float64:
-            return (
-                f"It is {parameter.values.dtype}, and the reference is float64 here. Take a shard's "
-                "dtype from the layer that it is cut from."
+    def _untraced(self, name: str, by_rank: dict[int, Parameter]) -> Finding:
+        values = by_rank[min(by_rank)].values
+        if values.dtype != torch.float64:
+            cause = "wrong_dtype"
+            advice = (
+                f"It is {values.dtype}, and the reference is float64 here. Take a shard's dtype from "
+                "the layer that it is cut from."
             )
-        if not values.any():
-            return (
+        elif not values.any():
+            cause = "extra_parameter"
+            advice = (
                 "It is all zeros, yet it gets a gradient, so it would train. Leave it out (None)."
             )
-        if self._is_divided(values):
-            return (
+        elif self._is_divided(values.flatten()):
+            cause = "parameter_divided_by_ranks"
+            advice = (
                 f"It holds the reference's values divided by {self._ranks}. The first output may be "
                 "right, but every copy then takes a full optimizer step, so training is not. Store "
                 "the values as they are, and count them once."
             )
-        return FRESH
+        else:
+            cause = "weights_not_copied"
+            advice = (
+                "It looks newly initialised, or computed from the reference's values. Copy the "
+                "shard's values, unchanged, from the full layer that you are given."
+            )
+        evidence = f"on {format_ranks(by_rank)} it holds values that are not the reference's."
+        return Finding("untraced_parameter", name, tuple(by_rank), evidence, advice, cause=cause)
 
     def _unowned(self, reference: Reference, ranks: tuple[int, ...]) -> Iterator[Finding]:
         for name, gradient in reference.gradients.items():
@@ -186,12 +190,13 @@ class Ownership:
                 owned[claim.where] = True
             if missing := int((~owned).sum()):
                 advice = (
-                    "Slices of `size // ranks` drop the remainder; `tensor_split` drops nothing."
+                    DROPS_REMAINDER
                     if owned.any()
                     else "Either it is left out, or it is not registered with the module, where an "
                     "optimizer would find it. That takes an `nn.Parameter` (for several, an "
                     "`nn.ParameterList` and not a plain list)."
                 )
+                cause = "remainder_dropped" if owned.any() else "missing_parameter"
                 lost = missing if owned.any() else "any"
                 evidence = f"no rank holds {lost} of its {owned.numel()} elements."
-                yield Finding("unowned_parameter", name, ranks, evidence, advice)
+                yield Finding("unowned_parameter", name, ranks, evidence, advice, cause=cause)

@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 
 from mplearn.checking.judging.ownership import Claim
-from mplearn.checking.report import Finding
+from mplearn.checking.report import Explanation, Finding
 from mplearn.wording import format_list, format_ranks
 
 TOLERANCE = 1e-6  # of the tensor's largest value; loose enough for a model that upcasts to float32
-
-Explanation = tuple[str, str, str]  # kind, evidence, advice
 
 
 @dataclass
@@ -80,10 +78,7 @@ class Comparison:
         return all(self.close(claim.values, flat[claim.where]) for claim in self.claims)
 
     def finding(self, explanation: Explanation) -> Finding:
-        kind, evidence, advice = explanation
-        return Finding(
-            kind, self.name, tuple(sorted({c.rank for c in self.wrong})), evidence, advice
-        )
+        return explanation.at(self.name, sorted({claim.rank for claim in self.wrong}))
 
 
 def largest(tensor: Tensor) -> float:

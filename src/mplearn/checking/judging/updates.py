@@ -14,8 +14,8 @@ from torch import Tensor
 from mplearn.checking.judging.clipping import explain_clipping
 from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.judging.ownership import Claim, WrongShape, output_claims
-from mplearn.checking.judging.tensor_diff import TOLERANCE, Comparison, Explanation, largest
-from mplearn.checking.report import Finding
+from mplearn.checking.judging.tensor_diff import TOLERANCE, Comparison, largest
+from mplearn.checking.report import UNKNOWN, Explanation, Finding
 from mplearn.checking.running.optimizer_steps import StepRecord, TrainingLoop, joined
 from mplearn.wording import count, format_ranks
 
@@ -125,40 +125,40 @@ class StepJudge:
         try:
             claims = output_claims(expected, self._evidence.output_layout, seen)
         except WrongShape as problem:
-            yield Finding("wrong_output", name, problem.ranks, f"wrong shape: {problem}", "")
+            yield problem.finding(name)
             return
         comparison = Comparison(name, expected, claims, len(ranks), tolerance=_LOOSER * TOLERANCE)
-        if comparison.wrong:
-            stale = comparison.matches(before)
-            yield comparison.finding(
-                (
-                    "stale_parameter" if stale else "wrong_output",
-                    f"stale: it is step {k}'s again."
-                    if stale
-                    else f"wrong on {comparison.who}, though all was right until then.",
-                    "The parameters are right, so forward uses something else: look for a gathered, "
-                    "cast or cached copy that is not renewed after the optimizer's step.",
-                )
-            )
+        if not comparison.wrong:
+            return
+        said, kind = f"wrong on {comparison.who}, though all was right until then.", "wrong_output"
+        if comparison.matches(before):
+            said, kind = f"stale: it is step {k}'s again.", "stale_parameter"
+        advice = (
+            "The parameters are right, so forward uses something else: look for a gathered, cast or "
+            "cached copy that is not renewed after the optimizer's step."
+        )
+        yield comparison.finding(Explanation("stale_weights_in_forward", said, advice, kind))
 
     def _gradients(self, k: int) -> Iterator[Finding]:
         whole, claims = self._whole("gradients", k), self._held("gradients", k)
         slack = _LOOSER * TOLERANCE * self._scales(whole)
         if k and (wrong := _wrong(claims, whole, slack)):
+            cause = UNKNOWN
             advice = "Look for state that outlives a step: a buffer, a bucket, a hook or a flag."
             if not _wrong(claims, whole + self._whole("clipped", k - 1), 2 * slack):
+                cause = "gradients_not_cleared"
                 advice = f"Step {k}'s gradients are still in them. `zero_grad` must clear them all."
             evidence = f"wrong in {self._names(wrong)}, though step {k} was right."
             name = f"gradients, step {k + 1}"
-            yield Finding("wrong_gradient", name, _ranks(wrong), evidence, advice)
+            yield Finding("wrong_gradient", name, _ranks(wrong), evidence, advice, cause=cause)
         elif self._ranks_clip:
             self.checked.append(CLIPPED)
             whole, clipped = self._whole("clipped", k), self._held("clipped", k)
             if wrong := _wrong(clipped, whole, _LOOSER * TOLERANCE * self._scales(whole)):
-                kind, evidence, advice = explain_clipping(
+                explanation = explain_clipping(
                     self._evidence, self._loop, self._expected[k], claims, clipped
                 )
-                yield Finding(kind, CLIPPED, _ranks(wrong), f"in step {k + 1}, {evidence}", advice)
+                yield explanation.at(CLIPPED, _ranks(wrong), f"in step {k + 1}, ")
 
     def _updates(self, k: int) -> Iterator[Finding]:
         claims = self._held("weights", k)
@@ -166,12 +166,11 @@ class StepJudge:
         self.checked.append(WEIGHTS)
         if wrong := _wrong(claims, self._weights[k + 1], slack):
             tests = (self._stale, self._scaled, self._forgotten)
-            kind, evidence, advice = next(
-                filter(None, (test(k, claims, slack) for test in tests)),
-                ("wrong_update", "wrong", "Compare the optimizers' settings, state and gradients."),
-            )
-            evidence = f"{evidence} {after}, in {self._names(wrong)}."
-            yield Finding(kind, WEIGHTS, _ranks(wrong), evidence, advice)
+            advice = "Compare the optimizers' settings, state and gradients."
+            unknown = Explanation(UNKNOWN, "wrong", advice, "wrong_update")
+            found = next(filter(None, (test(k, claims, slack) for test in tests)), unknown)
+            evidence = f"{found.evidence} {after}, in {self._names(wrong)}."
+            yield found._replace(evidence=evidence).at(WEIGHTS, _ranks(wrong))
         where = torch.cat([claim.where for claim in claims])
         if len(where.unique()) == len(where):
             return
@@ -196,16 +195,20 @@ class StepJudge:
         where = torch.cat([claim.where for claim in wrong])
         holders = torch.cat([claim.where for claim in claims]).bincount()
         if (where.bincount()[where] < holders[where]).all():
+            cause = "update_not_gathered"
             advice = (
                 "Each of those weights was updated on another rank, and never arrived here. After "
                 "the step, gather the updated pieces into every rank's parameters."
             )
         else:
+            cause = "update_not_applied"
             advice = (
                 "No rank moved them. Either the optimizer does not have them, or it updates a copy "
                 "that is not written back to the parameters."
             )
-        return "stale_parameter", f"stale: unchanged on {format_ranks(_ranks(wrong))}", advice
+        return Explanation(
+            cause, f"stale: unchanged on {format_ranks(_ranks(wrong))}", advice, "stale_parameter"
+        )
 
     def _scaled(self, k: int, claims: Sequence[Claim], slack: Tensor) -> Explanation | None:
         start, move = self._weights[k], self._weights[k + 1] - self._weights[k]
@@ -215,14 +218,24 @@ class StepJudge:
         if _wrong(claims, start + factor * move, slack * max(1, abs(factor))):
             return None
         advice = "Look for a sum where a mean is due, a clip, or another learning rate."
-        return "wrong_update", f"moved {factor:.4g} times as far as one device's", advice
+        return Explanation(
+            "wrong_scale",
+            f"moved {factor:.4g} times as far as one device's",
+            advice,
+            "wrong_update",
+        )
 
     def _forgotten(self, k: int, claims: Sequence[Claim], slack: Tensor) -> Explanation | None:
         if k == 0:
             return None
         if not _wrong(claims, self._weights[k + 1] - self._weights[k] + self._weights[0], slack):
             advice = "The update is right, but it starts from the first weights. Renew that copy."
-            return "stale_parameter", "stale: the earlier steps are lost", advice
+            return Explanation(
+                "stale_master_weights",
+                "stale: the earlier steps are lost",
+                advice,
+                "stale_parameter",
+            )
         forgetful = self._loop.train(self._evidence.reference, forgetful=True)
         if _wrong(claims, joined(forgetful[k].weights, self._parameters), slack):
             return None
@@ -230,7 +243,9 @@ class StepJudge:
             "They are what a new optimizer in every step would give. Its state, such as momentum, "
             "must last from one step to the next."
         )
-        return "wrong_update", "right at first, then wrong", advice
+        return Explanation(
+            "optimizer_state_reset", "right at first, then wrong", advice, "wrong_update"
+        )
 
     def _names(self, wrong: Sequence[Claim]) -> str:
         return self._evidence.ownership.names_at(torch.cat([claim.where for claim in wrong]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mplearn.performance.meter import current_meter
-from mplearn.performance.usage import Memory, Operation
+from mplearn.performance.usage import Kernel, MemoryLevel
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ def peak_since_restart(held_bytes: int) -> Peak | None:
     if meter is None:
         return None
     steps = meter.usage()._steps
-    levels = [(place, step) for place, step in enumerate(steps) if isinstance(step, Memory)]
+    levels = [(place, step) for place, step in enumerate(steps) if isinstance(step, MemoryLevel)]
     place, highest = max(levels, key=lambda pair: pair[1].live)
     growth = highest.live - levels[0][1].live
     # A kernel's outputs are allocated before it runs, so the next kernel is the one that needs them.
     nearest = (*steps[place:], *reversed(steps[:place]))
-    phase = next((step.phase for step in nearest if isinstance(step, Operation)), "forward")
+    phase = next((step.phase for step in nearest if isinstance(step, Kernel)), "forward")
     return Peak(held_bytes + growth, held_bytes, min(highest.saved, growth), phase)

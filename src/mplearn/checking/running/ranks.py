@@ -55,6 +55,7 @@ class Observation:
     has_submodules: bool = False
     recording: Recording | None = None  # only in a probed run
     changed_input: bool = False
+    result: Any = None  # of a run that only calls a function
     borrowed: list[str] = field(default_factory=list)  # functions that were not to be called
 
     def own_calls(self, events: Sequence[Event]) -> list[Event]:
@@ -128,7 +129,8 @@ class Trial:
     ) -> None:
         if not all(hasattr(optimizer, method) for method in ("step", "zero_grad")):
             raise InterfaceError(
-                f"An optimizer needs step() and zero_grad(), unlike {optimizer!r:.60}."
+                f"An optimizer needs step() and zero_grad(), unlike {optimizer!r:.60}.",
+                cause="missing_method",
             )
         start = calls_so_far()
         seen.steps.append(loop.take_step(module, optimizer, seen.output))
@@ -139,7 +141,10 @@ class Trial:
             seen.steps.append(loop.take_step(module, optimizer, later.output))
         shapes = {p.name: p.values.shape for p in seen.parameters}
         if any({name: w.shape for name, w in s.weights.items()} != shapes for s in seen.steps):
-            raise InterfaceError("The parameters must keep their names and shapes between steps.")
+            raise InterfaceError(
+                "The parameters must keep their names and shapes between steps.",
+                cause="parameters_replaced",
+            )
 
     def _pass(self, module: nn.Module, inputs: list[Any], seen: Observation, number: int) -> None:
         """Forward and backward, for the step of this number."""

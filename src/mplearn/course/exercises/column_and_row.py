@@ -10,6 +10,7 @@ from torch.distributed.tensor import Shard
 
 from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Experiment, Setting
+from mplearn.course.advice import Advice, backward_calls, raised
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
@@ -27,63 +28,61 @@ _TOKENS = _BATCH * _SEQUENCE
 _IN, _OUT, _HIDDEN = 13, 17, 23  # all different, and none divides
 
 
-def _transposed(case: Case, lead: Finding) -> str | None:
-    if lead.kind != "exception" or not any(s in lead.advice for s in ("shapes", "size")):
-        return None
-    return (
-        f"{lead.advice}\nHere in is {_IN} and out is {_OUT}. A Conv1D's weight is [in, out], and "
-        "F.linear expects [out, in]. Print the shapes of your pieces."
-    )
+def _transposed(case: Case, lead: Finding) -> Iterator[Advice]:
+    if raised(lead, "shapes", "size"):
+        yield Advice(
+            f"{lead.advice}\nHere in is {_IN} and out is {_OUT}. A Conv1D's weight is [in, out], and "
+            "F.linear expects [out, in]. Print the shapes of your pieces."
+        )
 
 
-def _summed_pieces(case: Case, lead: Finding) -> str | None:
+def _summed_pieces(case: Case, lead: Finding) -> Iterator[Advice]:
     piece = f"[{_BATCH}, {_SEQUENCE}, {largest_share(_IN, 3)}]"
-    if lead.kind != "mismatch" or "all_reduce" not in lead.advice or piece not in lead.advice:
-        return None
-    return (
-        f"An all-reduce is given each rank's piece of x, or of its gradient ({piece} on rank 0). "
-        "Pieces are not terms, and must not be summed. `copy_to_group` is for a replicated input, "
-        "and a row layer's is sharded."
-    )
+    if lead.kind == "mismatch" and "all_reduce" in lead.advice and piece in lead.advice:
+        yield Advice(
+            f"An all-reduce is given each rank's piece of x, or of its gradient ({piece} on rank 0). "
+            "Pieces are not terms, and must not be summed. `copy_to_group` is for a replicated input, "
+            "and a row layer's is sharded.",
+            cause="shards_all_reduced",
+        )
 
 
-def _bias_inside_the_sum(case: Case, lead: Finding) -> str | None:
+def _bias_inside_the_sum(case: Case, lead: Finding) -> Iterator[Advice]:
     """Two ways to count a row layer's bias once, which mend the output but not the gradient."""
     if lead.tensor not in ("bias.grad", "down.bias.grad", "2.bias.grad") or len(case.findings) > 1:
-        return None
+        return
     if lead.kind == "missing_gradient" and len(lead.ranks) < len(case.parameter_bytes):
-        return (
+        yield Advice(
             "Only one rank adds the bias. The others keep a copy that they never use, so it never "
-            "learns, and the copies drift apart. Let every rank add it, after the sum."
+            "learns, and the copies drift apart. Let every rank add it, after the sum.",
+            cause="bias_added_on_one_rank",
         )
-    if lead.kind == "scaled_gradient" and "too small" in lead.evidence:
-        return (
+    if lead.cause == "mean_instead_of_sum":
+        yield Advice(
             "Dividing the bias by the number of ranks mends the output, not the gradient: each copy "
-            "gets only its share, and nothing adds the shares up. Add the whole bias after the sum."
+            "gets only its share, and nothing adds the shares up. Add the whole bias after the sum.",
+            cause="parameter_divided_by_ranks",
         )
-    return None
 
 
-def _gated_mistake(case: Case, lead: Finding) -> str | None:
-    backward = (
-        [event.kind for event in case.trace.select(phase="backward")[-1]] if case.trace else []
-    )
-    if lead.tensor == "sent backward" and backward == ["all_reduce"] * 2:
-        return (
+def _gated_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
+    if lead.tensor == "sent backward" and backward_calls(case) == ["all_reduce"] * 2:
+        yield Advice(
             "The values are right, but backward has two all-reduces. If gate and up have one each, "
-            "both sum a part of the same gradient, x's. Can the parts be added first?"
+            "both sum a part of the same gradient, x's. Can the parts be added first?",
+            cause="all_reduce_per_branch",
         )
     if lead.tensor == "input gradient" and lead.kind == "wrong_gradient":
-        return (
+        yield Advice(
             "Everything else is right, so look at how x enters. It goes into both gate and up, and "
             "the gradient from each must be summed over the ranks, exactly once."
         )
     if lead.kind == "too_much_memory" and any(case.trace.select(kind="all_gather")):
-        return (
+        yield Advice(
             "Nothing needs to be gathered. Which way must down be split, to take the hidden "
-            "features as gate and up leave them? Keep only that piece."
+            "features as gate and up leave them? Keep only that piece.",
+            cause="needless_all_gather",
         )
-    return None
 
 
 def _conv1d_column(answer: Any, setting: Setting) -> Iterator[Case]:

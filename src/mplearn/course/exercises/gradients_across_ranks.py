@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,9 +16,11 @@ from mplearn.checking import Budget, Case, Indexed
 from mplearn.checking.comparing import Experiment, Setting
 from mplearn.checking.layouts import Layout
 from mplearn.checking.report import Finding, InterfaceError
+from mplearn.course.advice import Advice, Adviser
 from mplearn.course.exercise import (
     GROUPS,
     Exercise,
+    a_tensor,
     random_tensor,
     ring_all_reduce_bytes,
 )
@@ -63,13 +65,12 @@ class _Around(nn.Module):
             self.weight = nn.Parameter(take_shard(full.weight.detach(), 0, group))
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.collective(x if self.contiguous else _in_another_order(x))
-        if not isinstance(y, Tensor):
-            raise InterfaceError(f"forward must return a tensor, but it returned {y!r:.60}.")
+        y = a_tensor(self.collective(x if self.contiguous else _in_another_order(x)), "forward")
         if list(y.shape) != self.shape:
             raise InterfaceError(
                 f"Here x is {list(x.shape)}, so forward must return {self.shape}, but it returned "
-                f"{list(y.shape)}. Check what is cut or joined, and along which dimension."
+                f"{list(y.shape)}. Check what is cut or joined, and along which dimension.",
+                cause="wrong_shape",
             )
         if y.requires_grad:
             y.register_hook(self._lend)
@@ -87,7 +88,8 @@ def _check_lent_gradient(around: Any) -> None:
         raise InterfaceError(
             "backward overwrote the gradient that it was given. Autograd may hand that same "
             "tensor to another branch, such as a residual connection. Collectives work in "
-            "place, so give them a copy: `.contiguous()` does not always make one."
+            "place, so give them a copy: `.contiguous()` does not always make one.",
+            cause="gradient_overwritten",
         )
 
 
@@ -98,8 +100,6 @@ class _Contract:
     work_differs: bool  # whether the ranks go on to do different things with the result
     forward_cost: float  # in ring all-reduces of the whole tensor
     backward_cost: float
-    # By kind of finding: what to say about the input's gradient, in place of the general advice.
-    advice: Mapping[str, str] = field(default_factory=dict)
 
     def __call__(self, answer: Any, setting: Setting) -> Iterator[Case]:
         x = random_tensor(*_SHAPE, setting=setting)
@@ -113,13 +113,7 @@ class _Contract:
             details = [f"dim={dim}"] if self._has_dim() else []
             details += [] if contiguous else ["non-contiguous"]
             label = f"{case.label} ({', '.join(details)})" if details else case.label
-            findings = [self._reworded(finding) for finding in case.findings]
-            yield replace(case, label=label, findings=findings, costs=case.costs[:2])
-
-    def _reworded(self, finding: Finding) -> Finding:
-        if finding.tensor != "input gradient":
-            return finding
-        return replace(finding, advice=self.advice.get(finding.kind, finding.advice))
+            yield replace(case, label=label, costs=case.costs[:2])
 
     def _has_dim(self) -> bool:
         return "sharded" in (self.takes, self.gives)
@@ -152,18 +146,30 @@ class _Contract:
         )
 
 
+def _if_input_gradient(kind: str, text: str, cause: str | None = None) -> Adviser:
+    def adviser(case: Case, lead: Finding) -> Iterator[Advice]:
+        if (lead.tensor, lead.kind) == ("input gradient", kind):
+            yield Advice(text, cause)
+
+    return adviser
+
+
 _RETURNS = "backward returns one value for each argument of forward: None for all but x."
-_ONLY_A_PIECE = (
+_ONLY_A_PIECE = _if_input_gradient(
+    "partial_gradient",
     "Only the gradient of this rank's piece arrives here, but x needs all of the gradient. The other "
-    "ranks have the other pieces: join them. Padding with zeros and summing would send too much."
+    "ranks have the other pieces: join them. Padding with zeros and summing would send too much.",
+    cause="gradient_not_gathered",
 )
-_ONLY_A_TERM = (
+_ONLY_A_TERM = _if_input_gradient(
+    "wrong_gradient",
     "Here each rank uses the gathered tensor in its own way, so the gradient that arrives is one "
-    "term of a sum. Does every rank's term reach the owner of each piece?"
+    "term of a sum. Does every rank's term reach the owner of each piece?",
 )
-_ALREADY_WHOLE = (
+_ALREADY_WHOLE = _if_input_gradient(
+    "scaled_gradient",
     "Every rank goes on to the same loss, so the gradient that arrives is already whole. backward "
-    "should neither add it up over the ranks nor scale it."
+    "should neither add it up over the ranks nor scale it.",
 )
 
 EXERCISES = [
@@ -184,14 +190,8 @@ EXERCISES = [
         id="reduce_from_group",
         lesson=_LESSON,
         answer_name="ReduceFromGroup",
-        cases=_Contract(
-            "partial",
-            "replicated",
-            False,
-            forward_cost=1,
-            backward_cost=0,
-            advice={"scaled_gradient": _ALREADY_WHOLE},
-        ),
+        cases=_Contract("partial", "replicated", False, forward_cost=1, backward_cost=0),
+        advisers=[_ALREADY_WHOLE],
         hints=(
             "After the sum, all ranks compute one and the same loss. Is any part of the sum's "
             "gradient missing on any rank?",
@@ -204,14 +204,8 @@ EXERCISES = [
         id="split_to_group",
         lesson=_LESSON,
         answer_name="SplitToGroup",
-        cases=_Contract(
-            "replicated",
-            "sharded",
-            False,
-            forward_cost=0,
-            backward_cost=0.5,
-            advice={"partial_gradient": _ONLY_A_PIECE},
-        ),
+        cases=_Contract("replicated", "sharded", False, forward_cost=0, backward_cost=0.5),
+        advisers=[_ONLY_A_PIECE],
         hints=(
             "x is replicated, so every rank must end up with its whole gradient. Which part of it "
             "reaches this rank, and who has the rest?",
@@ -225,14 +219,8 @@ EXERCISES = [
         id="gather_from_group",
         lesson=_LESSON,
         answer_name="GatherFromGroup",
-        cases=_Contract(
-            "sharded",
-            "replicated",
-            False,
-            forward_cost=0.5,
-            backward_cost=0,
-            advice={"scaled_gradient": _ALREADY_WHOLE},
-        ),
+        cases=_Contract("sharded", "replicated", False, forward_cost=0.5, backward_cost=0),
+        advisers=[_ALREADY_WHOLE],
         hints=(
             "This is SplitToGroup with its two directions exchanged.",
             "All ranks go on to the same loss, so each gets the same whole gradient. Which part of "
@@ -245,14 +233,8 @@ EXERCISES = [
         id="all_gather",
         lesson=_LESSON,
         answer_name="AllGather",
-        cases=_Contract(
-            "sharded",
-            "replicated",
-            True,
-            forward_cost=0.5,
-            backward_cost=0.5,
-            advice={"wrong_gradient": _ONLY_A_TERM},
-        ),
+        cases=_Contract("sharded", "replicated", True, forward_cost=0.5, backward_cost=0.5),
+        advisers=[_ONLY_A_TERM],
         hints=(
             "Forward is GatherFromGroup's. But now each rank does something different with the "
             "result. Is the gradient that arrives still the whole one?",
@@ -266,14 +248,8 @@ EXERCISES = [
         id="reduce_scatter",
         lesson=_LESSON,
         answer_name="ReduceScatter",
-        cases=_Contract(
-            "partial",
-            "sharded",
-            False,
-            forward_cost=0.5,
-            backward_cost=0.5,
-            advice={"partial_gradient": _ONLY_A_PIECE},
-        ),
+        cases=_Contract("partial", "sharded", False, forward_cost=0.5, backward_cost=0.5),
+        advisers=[_ONLY_A_PIECE],
         hints=(
             "This is AllGather with its two directions exchanged.",
             "This rank's term went into every rank's piece of the sum. Whose gradients does it "

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Setting
-from mplearn.checking.judging.error_patterns import Comparison, Explanation
-from mplearn.course.advice import used_a_calls_result, with_fix
+from mplearn.checking.judging.error_patterns import Comparison
+from mplearn.checking.report import Explanation
+from mplearn.course.advice import Advice, Fix, used_a_calls_result
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
@@ -59,21 +60,24 @@ class _SumCase(FunctionCase):
             return f"on rank {self.members[member]}, element {index} is {' + '.join(terms) or 0}."
 
         if (repeated := (counts > 1).any(-1)).any():
+            cause = "term_summed_twice"
             evidence = f"a term is counted more than once: {first(repeated)}"
             advice = (
                 "Each term must be added once. Where a sum arrives that already includes this "
                 "rank's term, it should replace what the rank has, not be added to it."
             )
         elif finished.any(0).all():
+            cause = "result_not_gathered"
             evidence = f"every sum is finished on some rank, but not on all: {first(~finished)}"
             advice = "The adding is right. Now each finished piece must reach every other rank."
         else:
+            cause = "output_not_summed"
             evidence = f"terms are missing: {first(~finished)}"
             advice = (
                 "Some sums are finished on no rank. Follow one piece from call to call: it must "
                 "gain a term from each of the n ranks, and lose none by being overwritten."
             )
-        return "wrong_output", evidence, advice
+        return Explanation(cause, evidence, advice)
 
 
 def _count_terms(results: Tensor, terms: Tensor) -> Tensor | None:
@@ -87,7 +91,11 @@ def _count_terms(results: Tensor, terms: Tensor) -> Tensor | None:
 
 def _summing_case(answer: Any, members: tuple[int, ...], terms: Tensor, budget: Budget) -> _SumCase:
     suspects = {
-        (_OWN_INPUT, "The sum is lost or never made. Return the buffer that holds it."): [*terms]
+        Explanation(
+            "local_result",
+            _OWN_INPUT,
+            "The sum is lost or never made. Return the buffer that holds it.",
+        ): [*terms]
     }
     expected = [terms.sum(0)] * len(members)
     return _SumCase(answer, members, [*terms], expected, budget, suspects, off_limits.COLLECTIVES)
@@ -110,22 +118,24 @@ def _ring_all_reduce(answer: Any, setting: Setting) -> Iterator[Case]:
         yield _summing_case(answer, members, terms, budget).run(setting)
 
 
-def _wrong_buffer(case: Case, lead: Finding) -> str | None:
-    if lead.kind != "mismatch" or "about the shape" not in lead.advice or "recv" not in lead.advice:
-        return None
-    return with_fix(
-        lead,
-        "The chunks differ in size, so size the buffer for the chunk that arrives, not for the one "
-        "that leaves. Both ends must agree on which chunk that is.",
-    )
+def _wrong_buffer(case: Case, lead: Finding) -> Iterator[Advice]:
+    if lead.cause == "shape_mismatch" and "recv" in lead.advice:
+        yield Fix(
+            "The chunks differ in size, so size the buffer for the chunk that arrives, not for the one "
+            "that leaves. Both ends must agree on which chunk that is.",
+            cause="buffer_sized_for_own_shard",
+        )
 
 
 def _ring_shift(answer: Any, setting: Setting) -> Iterator[Case]:
     for members in GROUPS:
         tensors = random_tensor(len(members), 2, 5, setting=setting)
         suspects = {
-            (_OWN_INPUT, "Return the buffer that the receive has filled."): [*tensors],
-            (
+            Explanation(
+                "local_result", _OWN_INPUT, "Return the buffer that the receive has filled."
+            ): [*tensors],
+            Explanation(
+                "ring_direction_reversed",
                 "each rank has the tensor of the rank after it.",
                 "The ring turns the wrong way. Send to the next rank; receive from the previous one.",
             ): [*tensors.roll(-1, 0)],

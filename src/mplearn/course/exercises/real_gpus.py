@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Experiment, Setting
 from mplearn.checking.report import InterfaceError
-from mplearn.course.advice import with_fix
+from mplearn.course.advice import Advice, Fix, backward_calls, raised
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
@@ -47,7 +47,10 @@ def _apply_plan(answer: Any, block: nn.Module, group: dist.ProcessGroup) -> nn.M
     for key, style in plan.items():
         # torch would only warn, and leave the layer whole.
         if not any(_matches(str(key), name) for name in names):
-            raise InterfaceError(f"The block has no {key!r}. Its modules are {', '.join(names)}.")
+            raise InterfaceError(
+                f"The block has no {key!r}. Its modules are {', '.join(names)}.",
+                cause="plan_names_no_module",
+            )
         if not isinstance(style, ParallelStyle):
             raise InterfaceError(
                 f"{key!r} needs a style, such as ColwiseParallel() with its brackets, not "
@@ -89,40 +92,42 @@ def _dtensor_plan(answer: Any, setting: Setting) -> Iterator[Case]:
         yield case
 
 
-def _plan_mistake(case: Case, lead: Finding) -> str | None:
-    text = " ".join(lead.advice.split())
-    if lead.kind == "exception" and "mixed torch.Tensor and DTensor" in text:
-        return (
+def _plan_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
+    if raised(lead, "mixed torch.Tensor and DTensor"):
+        yield Advice(
             "One operation gets a DTensor and a plain tensor. gate and up must hand on the same "
             "kind, since their outputs are multiplied, and a layer that is given a DTensor needs a "
-            "style of its own."
+            "style of its own.",
+            cause="dtensor_mixed_with_tensor",
         )
-    if lead.kind == "exception" and "reduction dim" in text:
-        return (
+    if raised(lead, "reduction dim"):
+        yield Advice(
             f"down has misjudged the width of its input, which is {_HIDDEN} and does not divide. "
             "Given a plain piece, a style assumes that all the pieces are as large as this one. "
-            "Only a DTensor knows the whole size: see `use_local_output`."
+            "Only a DTensor knows the whole size: see `use_local_output`.",
+            cause="assumes_equal_shards",
         )
-    if lead.kind == "wrong_output" and "wrong shape" in lead.evidence:
-        return (
+    if lead.cause == "wrong_shape":
+        yield Advice(
             "The block's output is still in pieces. Which style takes sharded features, and gives a "
-            "replicated result?"
+            "replicated result?",
+            cause="output_left_sharded",
         )
-    calls = [event.kind for events in case.trace for event in events]
-    backward = case.trace.select(phase="backward")[-1] if calls else []
-    if lead.tensor == "sent backward" and [e.kind for e in backward] == ["all_reduce"] * 2:
-        return (
+    if lead.tensor == "sent backward" and backward_calls(case) == ["all_reduce"] * 2:
+        yield Advice(
             "The values are right, but backward has two all-reduces. gate and up each make a "
-            "DTensor of x, and each sums its gradient there. Make it once, where x enters `mlp`."
+            "DTensor of x, and each sums its gradient there. Make it once, where x enters `mlp`.",
+            cause="all_reduce_per_branch",
         )
-    if lead.kind in ("too_much_communication", "too_much_memory") and "all_gather" in calls:
-        return (
+    gathers = any(case.trace.select(kind="all_gather"))
+    if lead.kind in ("too_much_communication", "too_much_memory") and gathers:
+        yield Advice(
             "DTensor gathers whatever does not have the placement that the next layer asks for. "
-            "Leave the hidden features sharded, from gate and up into down."
+            "Leave the hidden features sharded, from gate and up into down.",
+            cause="needless_all_gather",
         )
     if lead.kind == "too_much_memory":
-        return "A layer that has no style in the plan stays whole. All three need one."
-    return None
+        yield Advice("A layer that has no style in the plan stays whole. All three need one.")
 
 
 class _Pooler(nn.Module):
@@ -152,30 +157,31 @@ def _repair_devices(answer: Any, setting: Setting) -> Iterator[Case]:
         case = experiment.run(members, setting, Budget(forward_bytes=sent, backward_bytes=0))
         return replace(case, label=f"{case.label}{where}")
 
-    simulated_gpus = replace(setting, backend="sim", share_gpu=False, gpus=True)
+    simulated_gpus = replace(setting.simulated(), gpus=True)
     for members in GROUPS:
         yield run(members, simulated_gpus, " with GPUs")
     yield run(GROUPS[0], setting, " on NCCL" if setting.backend == "nccl" else " without GPUs")
 
 
-def _placement_mistake(case: Case, lead: Finding) -> str | None:
+def _placement_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
     if case.label.endswith("without GPUs") and "cuda" in lead.advice.lower():
-        return with_fix(
-            lead, 'Do not name "cuda". Take the device from x, and the code runs anywhere.'
+        yield Fix(
+            'Do not name "cuda". Take the device from x, and the code runs anywhere.',
+            cause="hard_coded_device",
         )
     if lead.kind != "hazard":
-        return None
+        return
     if "torch.arange(full" in lead.advice and "self.rates =" in lead.advice:
-        return with_fix(
-            lead,
+        yield Fix(
             "The module is built on the CPU and moved afterwards. `.to(device)` moves parameters "
             "and registered buffers, and leaves a plain attribute behind.",
+            cause="unregistered_buffer",
         )
     if "another on cuda:" in " ".join(lead.advice.split()):
-        return with_fix(
-            lead, "Each rank has its own GPU, so do not name one by number. Take x's device."
+        yield Fix(
+            "Each rank has its own GPU, so do not name one by number. Take x's device.",
+            cause="hard_coded_device",
         )
-    return None
 
 
 _BROKEN_POOLER = """\

@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from mplearn.checking import Budget, Case
 from mplearn.checking.comparing import Experiment, Setting, members_of
-from mplearn.checking.report import Finding, InterfaceError
-from mplearn.course.advice import with_fix
+from mplearn.checking.report import Explanation, Finding, InterfaceError
+from mplearn.course.advice import Advice, Fix
 from mplearn.course.exercise import (
     ELEMENT,
     Exercise,
@@ -83,12 +83,14 @@ def _build(answer: Any, full: nn.Module, n: int, default_dtype: torch.dtype) -> 
         raise InterfaceError(
             f"A shard is {strays[0]}, but the layer is {full.weight.dtype}. A new layer or tensor "
             "has torch's default dtype, and `copy_` converts to that. Pass `dtype=`, or make the "
-            "Parameter from a clone of the piece."
+            "Parameter from a clone of the piece.",
+            cause="wrong_dtype",
         )
     if full.bias is None and any(getattr(s, "bias", None) is not None for s in shards.modules()):
         raise InterfaceError(
             "The layer has no bias, but a shard has one. An nn.Linear makes a bias of its own "
-            "unless you pass `bias=False`."
+            "unless you pass `bias=False`.",
+            cause="extra_parameter",
         )
     return built
 
@@ -101,7 +103,9 @@ class _OneShard(nn.Module):
         if not is_list or not all(isinstance(shard, nn.Module) for shard in shards):
             raise InterfaceError(f"Return a list of nn.Linear layers, not {shards!r:.60}.")
         if len(shards) != n:
-            raise InterfaceError(f"Asked for {n} shards, but got {len(shards)}.")
+            raise InterfaceError(
+                f"Asked for {n} shards, but got {len(shards)}.", cause="wrong_shard_count"
+            )
         self.shard, self.group = shards[dist.get_rank(group)], group
         self.shares_input = shares_input
 
@@ -118,18 +122,21 @@ class _OneShard(nn.Module):
         if shape[-1] != features and self.shares_input:
             raise InterfaceError(
                 f"{name}'s weight is {shape}, but a column shard reads all {features} inputs. An "
-                "nn.Linear stores [out, in], so W's columns are the stored weight's rows."
+                "nn.Linear stores [out, in], so W's columns are the stored weight's rows.",
+                cause="split_along_wrong_dimension",
             )
         if shape[-1] != features:
             raise InterfaceError(
                 f"{name}'s weight takes {shape[-1]} input features, but its piece of the input "
                 f"has {features}. The input is cut by `x.tensor_split(n, -1)`, and an nn.Linear "
-                "stores its weight as [out, in]."
+                "stores its weight as [out, in].",
+                cause="weight_and_input_split_differently",
             )
         if self.shard.bias is not None and self.shard.bias.numel() != shape[0]:
             raise InterfaceError(
                 f"{name} makes {shape[0]} outputs, but its bias is {list(self.shard.bias.shape)}. "
-                "There is one bias for each output, so it is cut if and only if the outputs are."
+                "There is one bias for each output, so it is cut if and only if the outputs are.",
+                cause="bias_split_wrongly",
             )
 
 
@@ -164,7 +171,8 @@ class _NoWholeWeight(TorchFunctionMode):
         if isinstance(result, Tensor) and result.numel() >= _IN * _OUT:
             raise InterfaceError(
                 f"`{func.__name__}` makes a tensor of {list(result.shape)}, as large as the whole "
-                "weight. That is what would not fit on one device: work with one shard at a time."
+                "weight. That is what would not fit on one device: work with one shard at a time.",
+                cause="whole_weight_materialised",
             )
         return result
 
@@ -183,7 +191,8 @@ def _input_gradient(answer: Any, setting: Setting) -> Iterator[Case]:
             if isinstance(result, Tensor) and result.shape == (*_TOKENS, n * _IN):
                 raise InterfaceError(
                     f"The result is {list(result.shape)}: {n} tensors of x's shape, side by side. "
-                    "They are not pieces of x's gradient, but terms of a sum."
+                    "They are not pieces of x's gradient, but terms of a sum.",
+                    cause="partial_sums_concatenated",
                 )
             return result
 
@@ -194,17 +203,24 @@ def _input_gradient(answer: Any, setting: Setting) -> Iterator[Case]:
             grad_output.narrow(-1, shard * len(w), len(w)) @ w for shard, w in enumerate(shards)
         ]
         suspects = {
-            ("this is the first shard's term alone.", all_terms): [terms[0]],
-            ("this is the last shard's term alone.", all_terms): [terms[-1]],
-            (
+            Explanation("output_not_summed", "this is the first shard's term alone.", all_terms): [
+                terms[0]
+            ],
+            Explanation("output_not_summed", "this is the last shard's term alone.", all_terms): [
+                terms[-1]
+            ],
+            Explanation(
+                "mean_instead_of_sum",
                 "this is the mean of the shards' terms.",
                 "When a tensor is used several times, the chain rule adds its gradients up.",
             ): [expected / len(shards)],
-            (
+            Explanation(
+                "wrong_shard",
                 "every shard was given the first columns of grad_output.",
                 "Each shard made its own columns of the output, and needs the gradient of those.",
             ): [torch.stack(first_columns).sum(0)],
-            (
+            Explanation(
+                "assumes_equal_shards",
                 "each shard's columns of grad_output start at its number times its own size.",
                 "The shards are not all the same size. Each starts where the one before it ends.",
             ): [torch.stack(equal_steps).sum(0)],
@@ -215,14 +231,13 @@ def _input_gradient(answer: Any, setting: Setting) -> Iterator[Case]:
         yield _in_shards(case.run(setting), len(shards), note, one_rank=True)
 
 
-def _assumes_even_shards(case: Case, lead: Finding) -> str | None:
-    if lead.kind != "exception" or str(_UNEVEN_WIDTHS) not in case.label:
-        return None
-    return with_fix(
-        lead,
-        "These shards were not cut by `tensor_split`. Take the width of each piece of grad_output "
-        "from its shard's weight.",
-    )
+def _assumes_even_shards(case: Case, lead: Finding) -> Iterator[Advice]:
+    if lead.kind == "exception" and str(_UNEVEN_WIDTHS) in case.label:
+        yield Fix(
+            "These shards were not cut by `tensor_split`. Take the width of each piece of grad_output "
+            "from its shard's weight.",
+            cause="assumes_equal_shards",
+        )
 
 
 class _AllShards(nn.Module):
@@ -235,13 +250,17 @@ class _AllShards(nn.Module):
             if parameter.dim() == 2 and _IN not in parameter.shape:
                 raise InterfaceError(
                     f"`{name}` is {list(parameter.shape)}, so the {_IN} inputs were split. Split the "
-                    f"{_OUT} outputs: a Conv1D stores its weight as [in, out], unlike an nn.Linear."
+                    f"{_OUT} outputs: a Conv1D stores its weight as [in, out], unlike an nn.Linear.",
+                    cause="split_along_wrong_dimension",
                 )
             if parameter.untyped_storage().nbytes() > limit * ELEMENT:
-                problem = "is a view that keeps" if parameter.numel() <= limit else "has"
+                cause, problem = "holds_more_than_its_shard", "has"
+                if parameter.numel() <= limit:
+                    cause, problem = "view_keeps_whole_tensor", "is a view that keeps"
                 raise InterfaceError(
                     f"`{name}` {problem} {parameter.untyped_storage().nbytes() // ELEMENT} elements "
-                    f"in memory, and one of {n} shards may hold {limit}. Split evenly, and clone."
+                    f"in memory, and one of {n} shards may hold {limit}. Split evenly, and clone.",
+                    cause=cause,
                 )
         self.layer = layer
 
@@ -251,7 +270,8 @@ class _AllShards(nn.Module):
         if isinstance(y, Tensor) and y.shape != (expected := (*x.shape[:-1], _OUT)):
             raise InterfaceError(
                 f"The output is {list(y.shape)}, not {list(expected)}. It must keep x's leading "
-                "dimensions, and have all the shards' outputs side by side along the last."
+                "dimensions, and have all the shards' outputs side by side along the last.",
+                cause="wrong_shape",
             )
         return y
 

@@ -10,6 +10,7 @@ import torch
 
 from mplearn.checking import Budget, Case
 from mplearn.checking.comparing import Setting
+from mplearn.checking.report import Explanation
 from mplearn.course.advice import used_a_calls_result
 from mplearn.course.exercise import ELEMENT, GROUPS, Exercise, FunctionCase, random_tensor
 
@@ -24,43 +25,52 @@ def _global_mean(answer: Any, setting: Setting) -> Iterator[Case]:
         pieces = whole.tensor_split(n)
         means = [piece.mean() for piece in pieces]
         suspects = {
-            (
+            Explanation(
+                "local_result",
                 "each rank has the mean of its own piece only.",
                 "No rank sees the others' numbers until they communicate. all_reduce changes the "
                 "tensor that it is given, so the result must be made from that very tensor.",
             ): means,
-            (
+            Explanation(
+                "mean_of_rank_means",
                 "this is the mean of the ranks' means.",
                 f"The pieces hold {[len(piece) for piece in pieces]} numbers, so a number in a "
                 "shorter piece counts for more than one in a longer piece. Each must count the same.",
             ): [torch.stack(means).mean()] * n,
-            (
+            Explanation(
+                "sum_of_rank_means",
                 "this is the sum of the ranks' means.",
                 "all_reduce adds. Which quantities stay meaningful when they are added over ranks?",
             ): [torch.stack(means).sum()] * n,
-            (
+            Explanation(
+                "assumes_equal_shards",
                 "the right sum, divided by a count guessed from this rank's piece.",
                 "The pieces differ in length, so no rank knows the whole count by itself.",
             ): [whole.sum() / (n * len(piece)) for piece in pieces],
-            (
+            Explanation(
+                "divided_by_local_count",
                 "the right sum, divided by the length of this rank's piece.",
                 "The sum is over all ranks, so the count must be too.",
             ): [whole.sum() / len(piece) for piece in pieces],
-            (
+            Explanation(
+                "divided_by_ranks",
                 "the right sum, divided by the number of ranks.",
                 f"That is the mean of {n} sums. The mean of the numbers divides by how many "
                 "numbers there are, on all the ranks together.",
             ): [whole.sum() / n] * n,
-            (
+            Explanation(
+                "sum_instead_of_mean",
                 "this is the sum of all the numbers.",
                 "That is half the job. Divide it by how many numbers there are, on all the ranks "
                 "together.",
             ): [whole.sum()] * n,
-            (
+            Explanation(
+                "output_not_summed",
                 "this rank's own sum, divided by the right count.",
                 "The count is over all ranks, so the sum must be too.",
             ): [piece.sum() / length for piece in pieces],
-            (
+            Explanation(
+                "mean_divided_twice",
                 "the sum of the ranks' means, divided by the right count.",
                 "A mean has been divided once already. Add up the ranks' sums instead.",
             ): [torch.stack(means).sum() / length] * n,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from mplearn.checking import Case, Finding
 from mplearn.checking.comparing import Setting
-from mplearn.checking.report import InterfaceError
+from mplearn.checking.report import UNKNOWN, Explanation, InterfaceError
 from mplearn.course.exercise import largest_share
-from mplearn.course.exercises.all_together.meshes import Grid, MeshCase
+from mplearn.course.exercises.all_together.meshes import Grid
 from mplearn.wording import format_numbers
 
 _BATCHES = "batches"
@@ -29,8 +29,10 @@ _GRIDS = (
     Grid(tp=2, dp=3, pp=1, cp=2),
 )
 
+_Fault = tuple[Sequence[int], Explanation]  # with its ranks
 
-class Dataset:
+
+class CountingDataset:
     """`dataset[i]` is sequence i with the token that follows it. It counts what is read."""
 
     def __init__(self, table: Tensor) -> None:
@@ -40,17 +42,20 @@ class Dataset:
         try:
             row = operator.index(index)
         except TypeError:
-            raise InterfaceError(f"dataset[i] takes one integer, not {index!r:.40}.") from None
+            raise InterfaceError(
+                f"dataset[i] takes one integer, not {index!r:.40}.", cause="wrong_argument"
+            ) from None
         self.reads += 1
         if not 0 <= row < len(self._table):
             raise InterfaceError(
                 f"It reads sequence {row}. The check asks for {_STEPS} batches of {_BATCH}, from "
-                f"sequence {_POSITION} on. Yield each batch before you read the next."
+                f"sequence {_POSITION} on. Yield each batch before you read the next.",
+                cause="reads_more_than_its_shard",
             )
         return self._table[row].clone()
 
 
-class _Loaded(NamedTuple):
+class _Batches(NamedTuple):
     batches: list[tuple[Tensor, Tensor]]
     reads: int
 
@@ -59,23 +64,20 @@ def batch_cases(answer: Any, setting: Setting) -> Iterator[Case]:
     generator = torch.Generator().manual_seed(setting.seed)
     table = torch.randperm(_SEQUENCES * (_LENGTH + 1), generator=generator).view(_SEQUENCES, -1)
     for grid in _GRIDS:
-        prepare = partial(_prepare, answer, grid, table)
-        yield MeshCase(grid, prepare, _Judge(grid, table), _BATCHES).run(setting)
+        load = partial(_load, answer, grid, table)
+        yield grid.case(load, _BatchJudge(grid, table), _BATCHES, setting)
 
 
-def _prepare(answer: Any, grid: Grid, table: Tensor) -> Callable[[], _Loaded]:
-    mesh, dataset = grid.mesh(), Dataset(table)
-
-    def load() -> _Loaded:
-        stream = answer(dataset, _POSITION, _BATCH, mesh)
-        if not isinstance(stream, Iterable) or isinstance(stream, tuple | Tensor):
-            raise InterfaceError("Write a generator, which yields one batch after another.")
-        batches = [_checked(pair, table.numel()) for pair in itertools.islice(stream, _STEPS)]
-        if len(batches) < _STEPS:
-            raise InterfaceError(f"It stops after {len(batches)} of the batches. Go on for ever.")
-        return _Loaded(batches, dataset.reads)
-
-    return load
+def _load(answer: Any, grid: Grid, table: Tensor) -> _Batches:
+    dataset = CountingDataset(table)
+    stream = answer(dataset, _POSITION, _BATCH, grid.mesh())
+    if not isinstance(stream, Iterable) or isinstance(stream, tuple | Tensor):
+        raise InterfaceError("Write a generator, which yields one batch after another.")
+    batches = [_checked(pair, table.numel()) for pair in itertools.islice(stream, _STEPS)]
+    if len(batches) < _STEPS:
+        said = f"It stops after {len(batches)} of the batches. Go on for ever."
+        raise InterfaceError(said, cause="data_ends_early")
+    return _Batches(batches, dataset.reads)
 
 
 def _checked(pair: Any, vocab: int) -> tuple[Tensor, Tensor]:
@@ -91,11 +93,11 @@ def _checked(pair: Any, vocab: int) -> tuple[Tensor, Tensor]:
 
 
 @dataclass
-class _Judge:
+class _BatchJudge:
     grid: Grid
     table: Tensor
 
-    def __call__(self, loaded: Sequence[_Loaded]) -> Finding | None:
+    def __call__(self, loaded: Sequence[_Batches]) -> Finding | None:
         row_of = self.table.flatten().argsort() // (_LENGTH + 1)  # by token
         for step in range(_STEPS):
             pairs = [each.batches[step] for each in loaded]
@@ -105,8 +107,8 @@ class _Judge:
                 self._across_replicas(rows, step),
                 self._along_the_sequence(rows, pairs),
             )
-            for kind, ranks, evidence, advice in problems:
-                return Finding(kind, _BATCHES, ranks, f"in batch {step + 1}, {evidence}", advice)
+            for ranks, problem in problems:
+                return problem.at(_BATCHES, ranks, f"in batch {step + 1}, ")
         for rank, each in enumerate(loaded):
             if each.reads > (own := sum(len(tokens) for tokens, _ in each.batches)):
                 evidence = f"rank {rank} reads {each.reads} sequences (budget {own})."
@@ -114,20 +116,29 @@ class _Judge:
                     "The values are right. Choose this rank's indices first, and read only those, "
                     "once each. On many replicas, reading whole batches would swamp the disks."
                 )
-                return Finding("too_much_memory", "sequences read", (rank,), evidence, advice)
+                return Finding(
+                    "too_much_memory",
+                    "sequences read",
+                    (rank,),
+                    evidence,
+                    advice,
+                    cause="reads_more_than_its_shard",
+                )
         return None
 
-    def _within_a_replica(self, rows: Sequence[list[int]]) -> Iterator[Any]:
+    def _within_a_replica(self, rows: Sequence[list[int]]) -> Iterator[_Fault]:
         for axis, rank in itertools.product(("tp", "pp", "cp"), range(self.grid.ranks)):
             first = self.grid.along([axis], rank)[0]
             if rows[rank] == rows[first]:
                 continue
+            cause = "data_differs_within_replica"
             advice = (
                 "These two are parts of one replica, and need the same sequences in the same "
                 'order. Only the "dp" coordinate may choose them. Ask the mesh for it: its axes come '
                 "in any order."
             )
             if len({*itertools.chain(*rows)}) == sum(map(len, rows)):
+                cause = "data_sharded_by_global_rank"
                 advice = (
                     f"No two ranks share a sequence: the data is sharded by world rank. {advice}"
                 )
@@ -135,9 +146,9 @@ class _Judge:
                 f"ranks {first} and {rank} are in one {axis} group, but have the sequences "
                 f"{rows[first]} and {rows[rank]}."
             )
-            yield "wrong_slice", (first, rank), evidence, advice
+            yield (first, rank), Explanation(cause, evidence, advice, "wrong_slice")
 
-    def _across_replicas(self, rows: Sequence[list[int]], step: int) -> Iterator[Any]:
+    def _across_replicas(self, rows: Sequence[list[int]], step: int) -> Iterator[_Fault]:
         ranks = tuple(self.grid.along(["dp"], 0))
         shares = [rows[rank] for rank in ranks]
         taken, start = sorted(itertools.chain(*shares)), _POSITION + step * _BATCH
@@ -146,42 +157,51 @@ class _Judge:
             sizes, most = [*map(len, shares)], largest_share(_BATCH, len(ranks))
             if max(sizes) - min(sizes) > 1:
                 advice = f"All must wait for the busiest. Give each {most} or {most - 1}."
-                yield "wrong_slice", ranks, f"the replicas have {sizes} sequences.", advice
+                said = f"the replicas have {sizes} sequences."
+                yield ranks, Explanation("data_shards_unbalanced", said, advice, "wrong_slice")
             return
         if len(ranks) > 1 and all(share == shares[0] for share in shares):
+            cause = "data_not_sharded"
             advice = 'Every replica has the same sequences. Let the "dp" coordinate choose a share.'
         elif step:
+            cause = "data_position_wrong_stride"
             advice = (
                 f"The first batch is right, so look at how you move on. A step uses up {_BATCH} "
                 "sequences, the whole batch, however few of them this rank has read."
             )
         elif taken == list(range(_BATCH)):
+            cause = "data_position_ignored"
             advice = f"It starts at 0, so a resumed run would see old data. `position` is {start}."
         elif len(taken) == len({*taken}) and {*taken} < {*due}:
+            cause = "remainder_dropped"
             advice = (
                 f"Some are left out. The batch has {_BATCH}, which {len(ranks)} does not divide, and "
                 "each sequence must go to one replica. Count the replicas, not all the ranks."
             )
         else:
+            cause = UNKNOWN
             advice = (
                 f"`position` is {start}, and counts sequences. Each goes to exactly one replica."
             )
         has = "; ".join(format_numbers(share) or "none" for share in shares)
         evidence = f"the replicas have the sequences {has}, and should share {format_numbers(due)}."
-        yield "wrong_slice", ranks, evidence, advice
+        yield ranks, Explanation(cause, evidence, advice, "wrong_slice")
 
     def _along_the_sequence(
         self, rows: Sequence[list[int]], pairs: Sequence[tuple[Tensor, Tensor]]
-    ) -> Iterator[Any]:
+    ) -> Iterator[_Fault]:
         pieces = self.grid.sizes["cp"]
         for rank, (tokens, targets) in enumerate(pairs):
             whole, at = self.table[rows[rank]], self.grid.coordinates[rank]["cp"]
             columns = torch.arange(_LENGTH).tensor_split(pieces)[at]
             if not tokens.equal(whole[:, columns]):
+                cause = UNKNOWN
                 advice = f"Of the {_LENGTH} tokens, a rank takes its `tensor_split` piece."
                 if pieces > 1 and tokens.equal(whole[:, :-1]):
+                    cause = "sequence_not_sharded"
                     advice = 'That is the whole sequence. The ranks along "cp" share its positions.'
                 elif tokens.equal(whole.tensor_split(pieces, 1)[at][:, :-1]):
+                    cause = "labels_shifted_after_split"
                     advice = (
                         "The sequence is split first and shifted afterwards, which loses a target "
                         "at every seam. Shift the whole sequence, then split tokens and targets."
@@ -191,7 +211,7 @@ class _Judge:
                     f"rank {rank}'s tokens should be positions {format_numbers(columns.tolist())} "
                     f"of each sequence. Its first row has {format_numbers(found)}."
                 )
-                yield "wrong_output", (rank,), evidence, advice
+                yield (rank,), Explanation(cause, evidence, advice)
             elif not targets.equal(whole[:, columns + 1]):
                 advice = "A target is the token that follows. Shift first, then split both alike."
-                yield "wrong_output", (rank,), f"rank {rank}'s targets do not fit.", advice
+                yield (rank,), Explanation(UNKNOWN, f"rank {rank}'s targets do not fit.", advice)

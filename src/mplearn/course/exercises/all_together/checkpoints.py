@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from mplearn.checking import Case, Finding
 from mplearn.checking.comparing import Setting
-from mplearn.checking.report import InterfaceError
-from mplearn.course.advice import with_fix
+from mplearn.checking.report import UNKNOWN, Explanation, InterfaceError
+from mplearn.course.advice import Advice, Fix, raised
 from mplearn.course.exercise import ELEMENT
-from mplearn.course.exercises.all_together.meshes import Grid, MeshCase
+from mplearn.course.exercises.all_together.meshes import Grid
 from mplearn.launch import device
 from mplearn.parallel import shard_sizes
 
@@ -40,7 +40,7 @@ _CASES = (
 )
 
 
-class Box:
+class StoredBox:
     """A stored part of a tensor. Indexing it reads that much, as from a file."""
 
     def __init__(self, whole: Tensor, spans: Sequence[range]) -> None:
@@ -56,13 +56,13 @@ class Box:
         return values
 
 
-class Saved(NamedTuple):
+class SavedModel(NamedTuple):
     layers: int
     shapes: dict[str, tuple[int, ...]]
-    boxes: dict[str, list[Box]]
+    boxes: dict[str, list[StoredBox]]
 
 
-class _Loaded(NamedTuple):
+class _LoadedParameters(NamedTuple):
     parameters: dict[str, Tensor]
     read_bytes: int
 
@@ -75,19 +75,17 @@ def checkpoint_cases(answer: Any, setting: Setting) -> Iterator[Case]:
         for kind, (shape, _) in _KINDS.items()
     }
     for grid, tensor_ranks, replicas in _CASES:
-        prepare = partial(_prepare, answer, grid, partial(_save, wholes, tensor_ranks, replicas))
-        yield MeshCase(grid, prepare, _Judge(grid, wholes), _PARAMETERS).run(setting)
+        load = partial(_load, answer, grid, partial(_save, wholes, tensor_ranks, replicas))
+        yield grid.case(load, _CheckpointJudge(grid, wholes), _PARAMETERS, setting)
 
 
-def misplaced_overlap(case: Case, lead: Finding) -> str | None:
-    if lead.kind != "exception" or not any(s in lead.advice for s in ("must match", "broadcast")):
-        return None
-    return with_fix(
-        lead,
-        "An overlap has one size and three addresses: in the whole tensor, in the box and in the "
-        "parameter. Subtract the box's offsets to read it, and the shard's to write it. Skip a box "
-        "that misses the shard in any dimension, since a negative index counts from the end.",
-    )
+def misplaced_overlap(case: Case, lead: Finding) -> Iterator[Advice]:
+    if raised(lead, "must match", "broadcast"):
+        yield Fix(
+            "An overlap has one size and three addresses: in the whole tensor, in the box and in the "
+            "parameter. Subtract the box's offsets to read it, and the shard's to write it. Skip a box "
+            "that misses the shard in any dimension, since a negative index counts from the end."
+        )
 
 
 def _cut(span: range, parts: int) -> list[range]:
@@ -100,17 +98,19 @@ def _shard(kind: str, rank: int, ranks: int) -> list[range]:
     return [_cut(range(n), ranks)[rank] if d == split else range(n) for d, n in enumerate(shape)]
 
 
-def _save(wholes: dict[str, Tensor], tensor_ranks: int, replicas: int) -> Saved:
+def _save(wholes: dict[str, Tensor], tensor_ranks: int, replicas: int) -> SavedModel:
     boxes = {}
     for key, whole in wholes.items():
         kind = key.partition(".")[2]
         shards = dict.fromkeys(tuple(_shard(kind, r, tensor_ranks)) for r in range(tensor_ranks))
         parts = [(rows, *rest) for first, *rest in shards for rows in _cut(first, replicas)]
-        boxes[key] = [Box(whole, spans) for spans in parts[1:] + parts[:1]]  # in no useful order
-    return Saved(_LAYERS, {key: tuple(whole.shape) for key, whole in wholes.items()}, boxes)
+        boxes[key] = [
+            StoredBox(whole, spans) for spans in parts[1:] + parts[:1]
+        ]  # in no useful order
+    return SavedModel(_LAYERS, {key: tuple(whole.shape) for key, whole in wholes.items()}, boxes)
 
 
-def _prepare(answer: Any, grid: Grid, save: Callable[[], Saved]) -> Callable[[], _Loaded]:
+def _load(answer: Any, grid: Grid, save: Callable[[], SavedModel]) -> _LoadedParameters:
     mesh, saved, at = grid.mesh(), save(), grid.coordinates[dist.get_rank()]
     hidden = shard_sizes(_HIDDEN, grid.sizes["tp"])[at["tp"]]
     linear = partial(nn.Linear, device=device(), dtype=torch.float64)
@@ -119,31 +119,26 @@ def _prepare(answer: Any, grid: Grid, save: Callable[[], Saved]) -> Callable[[],
         for _ in range(shard_sizes(_LAYERS, grid.sizes["pp"])[at["pp"]])
     )
     shapes = {name: nn.init.constant_(p, math.nan).shape for name, p in stage.named_parameters()}
-
-    @torch.no_grad()
-    def load() -> _Loaded:
+    with torch.no_grad():
         answer(stage, saved, mesh)
-        parameters = {name: p.detach().cpu() for name, p in stage.named_parameters()}
-        if {name: p.shape for name, p in parameters.items()} != shapes:
-            raise InterfaceError("The parameters must keep their names and shapes. Copy into them.")
-        boxes = itertools.chain(*saved.boxes.values())
-        return _Loaded(parameters, sum(box.read_bytes for box in boxes))
-
-    return load
+    parameters = {name: p.detach().cpu() for name, p in stage.named_parameters()}
+    if {name: p.shape for name, p in parameters.items()} != shapes:
+        said = "The parameters must keep their names and shapes. Copy into them."
+        raise InterfaceError(said, cause="parameters_replaced")
+    boxes = itertools.chain(*saved.boxes.values())
+    return _LoadedParameters(parameters, sum(box.read_bytes for box in boxes))
 
 
 @dataclass
-class _Judge:
+class _CheckpointJudge:
     grid: Grid
     wholes: dict[str, Tensor]
 
-    def __call__(self, loaded: Sequence[_Loaded]) -> Finding | None:
+    def __call__(self, loaded: Sequence[_LoadedParameters]) -> Finding | None:
         for rank, each in enumerate(loaded):
             for name, values in each.parameters.items():
                 if problem := self._problem(rank, name, values):
-                    kind, evidence, advice = problem
-                    evidence = f"on rank {rank}, `{name}` {evidence}"
-                    return Finding(kind, _PARAMETERS, (rank,), evidence, advice)
+                    return problem.at(_PARAMETERS, (rank,), f"on rank {rank}, `{name}` ")
         for rank, each in enumerate(loaded):
             own = sum(p.numel() for p in each.parameters.values()) * ELEMENT
             if each.read_bytes > own:
@@ -152,10 +147,17 @@ class _Judge:
                     "The values are right, but a whole tensor, or even a whole box, may not fit. "
                     "Find the overlap from `offsets` and `sizes`, and index the box with just that."
                 )
-                return Finding("too_much_memory", "bytes read", (rank,), evidence, advice)
+                return Finding(
+                    "too_much_memory",
+                    "bytes read",
+                    (rank,),
+                    evidence,
+                    advice,
+                    cause="reads_more_than_its_shard",
+                )
         return None
 
-    def _problem(self, rank: int, name: str, values: Tensor) -> tuple[str, str, str] | None:
+    def _problem(self, rank: int, name: str, values: Tensor) -> Explanation | None:
         at, sizes = self.grid.coordinates[rank], self.grid.sizes
         number, _, kind = name.partition(".")
         layer = _cut(range(_LAYERS), sizes["pp"])[at["pp"]][int(number)]
@@ -167,20 +169,24 @@ class _Judge:
                 "Copy into the parameter in place, from every box that overlaps its shard. A shard "
                 "may need several, and they are listed in no order."
             )
-            return "wrong_output", f"has {unfilled} of {values.numel()} values not loaded.", advice
+            said = f"has {unfilled} of {values.numel()} values not loaded."
+            return Explanation("shard_partly_loaded", said, advice)
         for other in range(_LAYERS):
             if other != layer and torch.isin(values, self.wholes[f"{other}.{kind}"]).all():
+                cause = "assumes_equal_shards"
                 advice = (
                     f"The stages have {shard_sizes(_LAYERS, sizes['pp'])} layers. This one starts "
                     'after those of all the stages before it along "pp", which need not be equal.'
                 )
                 if other == int(number):
+                    cause = "layers_numbered_per_stage"
                     advice = (
                         "Its keys are numbered within the stage, so it loads the first stage's "
                         "layers. The checkpoint's keys count through the whole model: add the "
                         "number of this stage's first layer."
                     )
-                return "wrong_slice", f"holds layer {other}, and should hold layer {layer}.", advice
+                said = f"holds layer {other}, and should hold layer {layer}."
+                return Explanation(cause, said, advice, "wrong_slice")
         if (dim := _KINDS[kind][1]) is not None:
             due, lines = spans[dim], ("rows", "columns")[dim]
             for start in range(_HIDDEN - len(due) + 1):
@@ -189,9 +195,10 @@ class _Judge:
                         f"The shards have {shard_sizes(_HIDDEN, sizes['tp'])} {lines}. This one "
                         'starts after all those before it along "tp", which need not be equal.'
                     )
-                    return "wrong_slice", f"has {lines} from {start} on, not {due.start}.", advice
+                    said = f"has {lines} from {start} on, not {due.start}."
+                    return Explanation("assumes_equal_shards", said, advice, "wrong_slice")
         advice = (
             "Print each box's `offsets` and `sizes` beside this shard's. A box may be cut in both "
             "dimensions, and is indexed from its own corner."
         )
-        return "wrong_output", "has values in the wrong places.", advice
+        return Explanation(UNKNOWN, "has values in the wrong places.", advice)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,8 @@ import torch.distributed as dist
 from mplearn.checking import Case, Finding
 from mplearn.checking.comparing import Setting
 from mplearn.checking.report import InterfaceError
-from mplearn.course.exercises.all_together.meshes import Grid, MeshCase
+from mplearn.course.advice import Advice
+from mplearn.course.exercises.all_together.meshes import Grid
 
 Axes = tuple[str, ...]
 
@@ -26,13 +27,12 @@ def group_cases(answer: Any, setting: Setting) -> Iterator[Case]:
         # Each pair is named against the mesh's order.
         pairs = itertools.combinations(reversed(grid.sizes), 2)
         wanted = [*((axis,) for axis in grid.sizes), *pairs]
-        prepare, judge = partial(_prepare, answer, grid, wanted), partial(_judge, grid, wanted)
-        case = MeshCase(grid, prepare, judge, _GROUP, ["torch.distributed.device_mesh"])
-        yield case.run(setting)
+        call, judge = partial(_ask, answer, grid, wanted), partial(_judge, grid, wanted)
+        yield grid.case(call, judge, _GROUP, setting, ["torch.distributed.device_mesh"])
 
 
-def _prepare(answer: Any, grid: Grid, wanted: Sequence[Axes]) -> Callable[[], object]:
-    return lambda: [_members(answer(dict(grid.sizes), axes)) for axes in wanted]
+def _ask(answer: Any, grid: Grid, wanted: Sequence[Axes]) -> list[list[int] | None]:
+    return [_members(answer(dict(grid.sizes), axes)) for axes in wanted]
 
 
 def _members(group: object) -> list[int] | None:
@@ -51,36 +51,47 @@ def _judge(grid: Grid, wanted: Sequence[Axes], results: Sequence[Any]) -> Findin
             rank = wrong[0]
             has = found[rank] or "a group that it is not in"
             evidence = f"along {axes}, rank {rank} gets {has}, not {grid.along(axes, rank)}."
-            return Finding("wrong_output", _GROUP, wrong, evidence, _cause(grid, axes, found))
+            return _advice(grid, axes, found).on(
+                Finding("wrong_output", _GROUP, wrong, evidence, "")
+            )
     return None
 
 
-def _cause(grid: Grid, axes: Axes, found: Sequence[list[int] | None]) -> str:
+def _advice(grid: Grid, axes: Axes, found: Sequence[list[int] | None]) -> Advice:
     def is_along(other: Grid, these: Sequence[str]) -> bool:
         return all(members == other.along(these, r) for r, members in enumerate(found))
 
     if None in found:
-        return (
+        return Advice(
             "`new_group` gives a rank that it leaves out a placeholder, not a group. Create all the "
-            "groups, and return the one that has this rank in it."
+            "groups, and return the one that has this rank in it.",
+            cause="group_excludes_rank",
         )
     if all(sorted(members or ()) == grid.along(axes, r) for r, members in enumerate(found)):
-        return "The members are right. List them in rising order, as `new_group` does by default."
+        return Advice(
+            "The members are right. List them in rising order, as `new_group` does by default.",
+            cause="group_ranks_unsorted",
+        )
     if is_along(grid, [axis for axis in grid.sizes if axis not in axes]):
-        return (
+        return Advice(
             "These are the ranks that share this rank's coordinate there. A group along an axis is "
-            "the opposite: that coordinate varies, and all the others are fixed."
+            "the opposite: that coordinate varies, and all the others are fixed.",
+            cause="group_along_other_axes",
         )
     if len(axes) > 1 and any(is_along(grid, [axis]) for axis in axes):
-        return "That is the group along just one of these axes. Both coordinates must vary."
+        return Advice(
+            "That is the group along just one of these axes. Both coordinates must vary.",
+            cause="group_omits_an_axis",
+        )
     for order in itertools.permutations(grid.sizes):
         if is_along(Grid(**{axis: grid.sizes[axis] for axis in order}), axes):
-            return (
+            return Advice(
                 f"That would be right if the axes were in the order {order}. Take the order from "
                 f"`sizes`, which is {grid.sizes}. Its last axis changes fastest, and only along that "
-                "one are the members neighbours."
+                "one are the members neighbours.",
+                cause="mesh_axis_order",
             )
-    return (
+    return Advice(
         f"Print `torch.arange({grid.ranks}).view{tuple(grid.sizes.values())}`. Find the rank in it, "
         "and move along these axes only."
     )

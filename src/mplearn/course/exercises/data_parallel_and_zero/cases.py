@@ -124,7 +124,8 @@ class _Supervised:
         if any(p.grad is not None and p.grad.any() for p in self.model.parameters()):
             raise InterfaceError(
                 "After zero_grad() the model's parameters still have their gradients, and the next "
-                "backward would add to them. The inner optimizer knows only this rank's piece."
+                "backward would add to them. The inner optimizer knows only this rank's piece.",
+                cause="gradients_not_cleared",
             )
 
 
@@ -184,7 +185,16 @@ def _with_state(case: Case, members: tuple[int, ...], limit: int) -> Case:
             "Give the inner optimizer only this rank's piece, as a copy: a slice keeps the whole "
             "vector alive. And keep no whole buffer from one step to the next."
         )
-        findings.append(Finding("too_much_memory", STATE, over, f"a rank holds {held}.", advice))
+        findings.append(
+            Finding(
+                "too_much_memory",
+                STATE,
+                over,
+                f"a rank holds {held}.",
+                advice,
+                cause="holds_more_than_its_shard",
+            )
+        )
     return replace(
         case,
         findings=findings,

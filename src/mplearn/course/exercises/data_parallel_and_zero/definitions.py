@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from mplearn.checking import Case, Finding
 from mplearn.checking.judging.budgets import PEAK
-from mplearn.course.advice import with_fix
+from mplearn.course.advice import Advice, Fix, raised
 from mplearn.course.exercise import Exercise
 from mplearn.course.exercises.data_parallel_and_zero.cases import (
     PADDED,
@@ -16,73 +18,75 @@ from mplearn.course.exercises.data_parallel_and_zero.cases import (
 _LESSON = "12_data_parallel_and_zero"
 
 
-def _mean_mistake(case: Case, lead: Finding) -> str | None:
+def _mean_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
     if lead.kind == "too_much_communication":
-        return (
+        yield Advice(
             f"{lead.advice}\nLet the microbatches' gradients add up in `.grad`, and then sum them "
             "over the ranks once, all in one bucket."
         )
-    if lead.kind == "exception" and "NoneType" in lead.advice and PADDED in case.label:
-        return with_fix(
-            lead,
+    if raised(lead, "NoneType") and PADDED in case.label:
+        yield Fix(
             "A rank that runs no backward has `.grad` None, and must still take part in the sum. "
             "Let it contribute zeros.",
+            cause="missing_gradient_not_zero_filled",
         )
     if lead.tensor == "output" and PADDED in case.label:
-        return (
+        yield Advice(
             "Here some microbatches have no token that counts. Their mean is 0/0, which is NaN, and "
-            "NaN times a weight of 0 is still NaN. Work with sums, or leave those microbatches out."
+            "NaN times a weight of 0 is still NaN. Work with sums, or leave those microbatches out.",
+            cause="mean_of_no_tokens",
         )
     if lead.tensor == "output" and len(case.findings) == 1 and lead.kind == "wrong_output":
-        return (
+        yield Advice(
             "The gradients are right. What is returned must be the whole batch's mean loss, the "
             "same on every rank: sum the ranks' weighted terms of it too."
         )
-    return None
 
 
-def _optimizer_mistake(case: Case, lead: Finding) -> str | None:
+def _optimizer_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
     if lead.kind == "too_much_communication":
-        return (
+        yield Advice(
             f"{lead.advice}\nA rank needs only its own piece of the summed gradient, and one call "
             "can carry all the parameters if they lie end to end."
         )
     if lead.kind != "wrong_update":
-        return None
-    if lead.evidence.startswith("moved"):
-        return (
-            "The loss is a sum over all the rows, so the ranks' gradients are summed, not averaged."
+        return
+    if lead.cause == "wrong_scale":
+        yield Advice(
+            "The loss is a sum over all the rows, so the ranks' gradients are summed, not averaged.",
+            cause="mean_instead_of_sum",
         )
     kinds = {event.kind for events in case.trace.select(phase="step") for event in events}
     if not kinds & {"reduce_scatter", "all_reduce", "reduce", "all_to_all"}:
-        return (
+        yield Advice(
             "Nothing sums the gradients. Each rank's `.grad` comes from its own rows only, so a "
-            "slice of it is one term of what the piece's owner needs."
+            "slice of it is one term of what the piece's owner needs.",
+            cause="gradient_not_summed",
         )
-    return None
 
 
-def _zero3_mistake(case: Case, lead: Finding) -> str | None:
+def _zero3_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
     kinds = {event.kind for events in case.trace.select(phase="backward") for event in events}
     sends_too_much = any(finding.tensor == "sent backward" for finding in case.findings)
     if lead.tensor in (PEAK, "sent backward") and sends_too_much and "all_reduce" in kinds:
-        return (
+        yield Advice(
             "An all-reduce gives every rank the whole gradient, and a rank needs only its piece. "
-            "Half of that call would do. (And a slice of the whole keeps all of it in memory.)"
+            "Half of that call would do. (And a slice of the whole keeps all of it in memory.)",
+            cause="all_reduce_instead_of_reduce_scatter",
         )
     if lead.tensor == PEAK:
-        return (
+        yield Advice(
             "The values are right, but too many whole weights are alive at once. If `F.linear` or "
             "`@` is recorded with a gathered weight, autograd keeps that until backward, and so does "
             "`ctx` or `self` if you put it there. Keep only the piece, and gather again in backward. "
             "A gradient that is a slice of a whole one keeps all of that alive too."
         )
     if lead.kind == "wrong_gradient" and not kinds & {"reduce_scatter", "all_reduce"}:
-        return (
+        yield Advice(
             "Nothing sums the gradients. Every rank used the whole weight on its own tokens, so each "
-            "has one term of every piece's gradient. Which collective takes partial to sharded?"
+            "has one term of every piece's gradient. Which collective takes partial to sharded?",
+            cause="gradient_not_summed",
         )
-    return None
 
 
 EXERCISES = [

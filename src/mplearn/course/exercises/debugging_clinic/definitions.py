@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +12,8 @@ from torch.distributed.tensor import Shard
 
 from mplearn.checking import Budget, Case, Finding, OnRank
 from mplearn.checking.comparing import Experiment, Setting
-from mplearn.course.advice import used_a_calls_result
+from mplearn.checking.report import Explanation
+from mplearn.course.advice import Advice, used_a_calls_result
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
@@ -26,10 +26,10 @@ from mplearn.course.exercise import (
 from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.debugging_clinic import patients
 from mplearn.course.exercises.debugging_clinic.models import (
+    FusedSwiGLU,
     GatherThenLinear,
     LayersWithLoss,
     LoadedStage,
-    SwiGLU,
 )
 
 _LESSON = "16_debugging_clinic"
@@ -45,17 +45,21 @@ def _column_means(answer: Any, setting: Setting) -> Iterator[Case]:
         pieces = whole.split(list(rows))
         shortest = _BATCH * math.ceil(min(rows) / _BATCH)
         suspects = {
-            (
+            Explanation(
+                "mean_of_rank_means",
                 "it is the mean of the ranks' own means.",
                 "The ranks have different numbers of rows. Sum the rows and their count, then divide.",
             ): [torch.stack([piece.mean(0) for piece in pieces]).mean(0)] * n,
-            (
+            Explanation(
+                "remainder_dropped",
                 "the longer ranks' last batches are left out.",
                 "Stopping with the shortest rank ends the hang, but every row must count.",
             ): [torch.cat([piece[:shortest] for piece in pieces]).mean(0)] * n,
-            ("each rank has the mean of its own rows.", "The ranks' sums must still be added."): [
-                piece.mean(0) for piece in pieces
-            ],
+            Explanation(
+                "local_result",
+                "each rank has the mean of its own rows.",
+                "The ranks' sums must still be added.",
+            ): [piece.mean(0) for piece in pieces],
         }
         calls = math.ceil(max(rows) / _BATCH) + 1
         budget = Budget(forward_bytes=calls * ring_all_reduce_bytes(_FEATURES + 1, n))
@@ -70,7 +74,7 @@ def _average(answer: Any, setting: Setting) -> Iterator[Case]:
         budget = Budget(forward_bytes=ring_all_reduce_bytes(terms.shape[1], n))
         case = FunctionCase(answer, members, [*terms], [terms.mean(0)] * n, budget)
         # On real processes a race may be won by luck. The simulator sees it every time.
-        simulated = case.run(replace(setting, backend="sim", share_gpu=False))
+        simulated = case.run(setting.simulated())
         yield simulated if simulated.findings or setting.backend == "sim" else case.run(setting)
 
 
@@ -99,7 +103,9 @@ def _swiglu(answer: Any, setting: Setting) -> Iterator[Case]:
             backward_bytes=ring_all_reduce_bytes(x.numel(), n),
             parameter_bytes=3 * _FEATURES * largest_share(hidden, n) * ELEMENT,
         )
-        experiment = Experiment(SwiGLU(_FEATURES, hidden), answer, x, off_limits=off_limits.LAYERS)
+        experiment = Experiment(
+            FusedSwiGLU(_FEATURES, hidden), answer, x, off_limits=off_limits.LAYERS
+        )
         yield experiment.run(members, setting, budget)
 
 
@@ -118,13 +124,12 @@ def _load_stage(answer: Any, setting: Setting) -> Iterator[Case]:
         yield experiment.run(members, setting, Budget(parameter_bytes=held))
 
 
-def _layers_left_out(case: Case, lead: Finding) -> str | None:
-    if lead.kind != "unowned_parameter" or "two stages" in lead.advice:
-        return None
-    return (
-        "No stage has loaded this layer. The stages differ in length, so a stage starts where the "
-        "ones before it end."
-    )
+def _layers_left_out(case: Case, lead: Finding) -> Iterator[Advice]:
+    if lead.kind == "unowned_parameter" and lead.cause != "layers_numbered_per_stage":
+        yield Advice(
+            "No stage has loaded this layer. The stages differ in length, so a stage starts where the "
+            "ones before it end."
+        )
 
 
 def _sharded_sgd(answer: Any, setting: Setting) -> Iterator[Case]:

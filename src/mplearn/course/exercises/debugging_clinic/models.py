@@ -13,7 +13,7 @@ from mplearn.checking.report import InterfaceError
 from mplearn.launch import device
 
 
-class SwiGLU(nn.Module):
+class FusedSwiGLU(nn.Module):
     def __init__(self, features: int, hidden: int) -> None:
         super().__init__()
         self.gate_up = nn.Linear(features, 2 * hidden, bias=False)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from mplearn.checking import Case, Finding
-from mplearn.course.advice import Adviser, with_fix
+from mplearn.course.advice import Advice, Adviser, Fix, is_unexplained, raised
 from mplearn.course.exercises.gpipe_and_1f1b.models import Weighting, counted
 
 Tensors = Sequence[Tensor]
@@ -29,10 +29,19 @@ def _means_by_size(sums: Tensors, targets: Tensors) -> Any:
 
 
 # A mean of means, and a factor of the microbatch count, are named by the comparison itself.
-_WEIGHTINGS: dict[Weighting, str] = {
-    _over_microbatches: "a sum that is divided by the number of microbatches, not of targets",
-    _over_all_places: "a sum that is divided by a count which includes the padding",
-    _means_by_size: "the microbatches' means weighted by their sizes, which include the padding",
+_CAUSES: dict[str, tuple[Weighting, str]] = {
+    "divided_by_microbatches": (
+        _over_microbatches,
+        "a sum that is divided by the number of microbatches, not of targets",
+    ),
+    "padding_in_token_count": (
+        _over_all_places,
+        "a sum that is divided by a count which includes the padding",
+    ),
+    "padding_in_microbatch_weights": (
+        _means_by_size,
+        "the microbatches' means weighted by their sizes, which include the padding",
+    ),
 }
 
 
@@ -42,7 +51,7 @@ def with_its_weighting(case: Case, rerun: Callable[[Weighting], Case]) -> Case:
     if not wrong or wrong[0] is not case.findings[0] or "NaN" in wrong[0].evidence:
         return case
     gradients_are_wrong = any(finding.tensor != "output" for finding in wrong)
-    for weighting, description in _WEIGHTINGS.items():
+    for cause, (weighting, description) in _CAUSES.items():
         unlike = {finding.tensor for finding in rerun(weighting).findings}
         if gradients_are_wrong and unlike <= {"output"}:
             advice = (
@@ -53,66 +62,68 @@ def with_its_weighting(case: Case, rerun: Callable[[Weighting], Case]) -> Case:
             advice = f"The gradients are right, but the loss that is returned is {description}."
         else:
             continue
-        return replace(case, findings=[replace(wrong[0], advice=advice), *case.findings[1:]])
+        return replace(case, findings=[Advice(advice, cause).on(wrong[0]), *case.findings[1:]])
     return case
 
 
 def everybody_sends_first(fix: str) -> Adviser:
-    def adviser(case: Case, lead: Finding) -> str | None:
+    def adviser(case: Case, lead: Finding) -> Iterator[Advice]:
         events = [wait.event for wait in getattr(lead.error, "waits", ())]
         sends = {(event.rank, event.peer) for event in events if event.kind == "send"}
         if any((peer, rank) in sends for rank, peer in sends):
-            return with_fix(lead, f"Two ranks both send first, so neither receives. {fix}")
-        return None
+            yield Fix(f"Two ranks both send first, so neither receives. {fix}", cause="p2p_cycle")
 
     return adviser
 
 
-def no_gradient_to_send(case: Case, lead: Finding) -> str | None:
-    if lead.kind == "exception" and "None" in lead.advice and ".grad" in lead.advice:
-        return with_fix(
-            lead,
+def no_gradient_to_send(case: Case, lead: Finding) -> Iterator[Advice]:
+    if raised(lead, "None") and raised(lead, ".grad"):
+        yield Fix(
             "A received tensor gets a `.grad` only if you call `requires_grad_()` on it before the "
             "stage's forward. Keep that very tensor for each microbatch until its backward.",
+            cause="missing_requires_grad",
         )
-    return None
 
 
-def gradients_do_not_add_up(case: Case, lead: Finding) -> str | None:
-    if lead.kind == "wrong_gradient" and "None of the usual" in lead.advice:
-        return (
+def gradients_do_not_add_up(case: Case, lead: Finding) -> Iterator[Advice]:
+    if lead.kind == "wrong_gradient" and is_unexplained(lead):
+        yield Advice(
             "The loss is right, so look at backward. Each microbatch's output must meet that "
             "microbatch's gradient, so all ranks must take them in one order. Their weights' "
             "gradients must add up, so nothing may clear them on the way."
         )
-    return None
 
 
-def empty_microbatch(case: Case, lead: Finding) -> str | None:
+def empty_microbatch(case: Case, lead: Finding) -> Iterator[Advice]:
     if "NaN" in lead.evidence:
-        return (
+        yield Advice(
             "In this case one microbatch is all padding. Its mean is 0/0, and a weight of zero does "
-            "not mend a NaN. Start from its sum."
+            "not mend a NaN. Start from its sum.",
+            cause="mean_of_no_tokens",
         )
-    return None
 
 
-def tied_mistake(case: Case, lead: Finding) -> str | None:
+def tied_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
     if any(not wait.event.is_transfer for wait in getattr(lead.error, "waits", ())):
-        return with_fix(
-            lead,
+        yield Fix(
             "Every member of a group must take part in its collectives, and every rank of the "
-            "world in `new_group`. The two ends need neither: they can send and receive.",
+            "world in `new_group`. The two ends need neither: they can send and receive."
         )
     if not lead.tensor.endswith("embedding.weight.grad"):
-        return None
+        return
     if lead.kind == "scaled_gradient" and len(case.parameter_bytes) == 1:
-        return "On one rank there is one parameter, and autograd has added both terms already."
-    if lead.kind == "scaled_gradient":
-        return "A parameter that is used twice gets the sum of the two terms, not their mean."
-    if lead.kind == "wrong_gradient" and len(lead.ranks) == 1:
-        return (
-            "One copy has the sum and the other does not, so a step would part them. Each must "
-            "end with both terms, once: send your own term before you add the other to it."
+        yield Advice(
+            "On one rank there is one parameter, and autograd has added both terms already.",
+            cause="extra_all_reduce",
         )
-    return None
+    if lead.kind == "scaled_gradient":
+        yield Advice(
+            "A parameter that is used twice gets the sum of the two terms, not their mean.",
+            cause="mean_instead_of_sum",
+        )
+    if lead.kind == "wrong_gradient" and len(lead.ranks) == 1:
+        yield Advice(
+            "One copy has the sum and the other does not, so a step would part them. Each must "
+            "end with both terms, once: send your own term before you add the other to it.",
+            cause="tied_gradient_summed_on_one_rank",
+        )

@@ -14,21 +14,20 @@ from torch import Tensor
 from mplearn.checking import Budget, Case, OnRank
 from mplearn.checking.comparing import Experiment, Setting, members_of
 from mplearn.checking.report import InterfaceError
-from mplearn.checking.running.ranks import join
-from mplearn.course.exercise import ELEMENT, GROUPS, Exercise
+from mplearn.course.exercise import ELEMENT, GROUPS, Exercise, attempt
 from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.gpipe_and_1f1b import advice
 from mplearn.course.exercises.gpipe_and_1f1b.models import (
     VOCAB,
     WIDTH,
-    Model,
     OnThisRank,
+    StageActions,
+    StagedModel,
     Weighting,
-    Worker,
     finish,
     in_gpipe_order,
 )
-from mplearn.course.exercises.gpipe_and_1f1b.order import HELD, ORDER, Logged, Order
+from mplearn.course.exercises.gpipe_and_1f1b.order import HELD, ORDER, ObservedOrder
 from mplearn.launch import device
 from mplearn.parallel.shards import IGNORE_INDEX
 from mplearn.wording import format_list
@@ -38,7 +37,7 @@ _SEQUENCE = 6
 
 
 @dataclass
-class _Job:
+class _PipelineCase:
     """One batch through a pipeline. `step` takes an `OnThisRank`, the tokens and the targets."""
 
     step: Callable[..., Tensor | None]
@@ -51,7 +50,7 @@ class _Job:
     def values(self, weighting: Weighting | None = None, **limits: Any) -> Case:
         p, m = len(self.members), len(self.sizes)
         experiment = Experiment(
-            Model(p, self.sizes, self.after_backward is not None, weighting),
+            StagedModel(p, self.sizes, self.after_backward is not None, weighting),
             OnThisRank,
             self._batch(),
             input=[OnRank(0), OnRank(p - 1)],
@@ -69,12 +68,13 @@ class _Job:
         """Run it again, and grade the order of a case whose values are right."""
         if case.findings:
             return case
-        simulated = replace(self.setting, backend="sim", share_gpu=False)  # the order is the same
-        seen, trace, findings = simulated.observe(self._logged, self.members)
-        if findings:
-            return replace(case, findings=findings)
-        rows = [Order.row(s.log, trace[s.rank]) for s in seen if isinstance(s, Logged)]
-        order = Order(self.members, rows, len(self.sizes), batches_block)
+        tried = attempt(self._logged, self.setting.simulated(), self.members)  # in the same order
+        if tried.findings:
+            return replace(case, findings=tried.findings)
+        rows = [
+            ObservedOrder.row(log, tried.trace[r]) for r, log in zip(self.members, tried.results)
+        ]
+        order = ObservedOrder(self.members, rows, len(self.sizes), batches_block)
         if miscounted := order.miscounted():
             return replace(case, findings=[miscounted])
         limit = 3 * (len(self.sizes) + len(self.members) - 1)
@@ -83,16 +83,13 @@ class _Job:
         costs = [(ORDER, f"{order.makespan()} (budget {limit})"), (HELD, f"{held}, by rank")]
         return replace(case, findings=[*filter(None, faults)], costs=costs)
 
-    def _logged(self) -> Logged | None:
-        if (group := join(self.members)) is None:
-            return None
+    def _logged(self, group: dist.ProcessGroup) -> list[tuple[str, int]]:
         torch.set_default_dtype(torch.float64)
-        here = OnThisRank(Model(len(self.members), self.sizes).to(device()), group)
-        seen = Logged(dist.get_rank())
-        here.stage.log = seen.log
+        here = OnThisRank(StagedModel(len(self.members), self.sizes).to(device()), group)
+        here.stage.log = []
         tokens, targets = (part.to(device()) for part in self._batch())
         self.step(here, tokens if here.is_first else None, targets if here.is_last else None)
-        return seen
+        return here.stage.log
 
     def _batch(self) -> tuple[Tensor, Tensor]:
         shape = (sum(self.sizes), _SEQUENCE) if self.lengths else (sum(self.sizes),)
@@ -114,26 +111,26 @@ def _gpipe_step(answer: Any, setting: Setting) -> Iterator[Case]:
     groups = (*GROUPS[:-1], members_of(1), GROUPS[-1])
     splits = ([4, 3, 3, 1], [2, 2, 2], [5, 2], [3, 1], [1, 2, 3, 2, 1])
     for members, sizes in zip(groups, splits):
-        job = _Job(partial(_gpipe_on_a_rank, answer), members, sizes, setting)
+        job = _PipelineCase(partial(_gpipe_on_a_rank, answer), members, sizes, setting)
         case = advice.with_its_weighting(job.values(kinds=("send", "recv")), job.values)
         yield job.with_order(case, batches_block=False)
 
 
 def _ordered_by(answer: Any, here: OnThisRank, x: Any, targets: Any) -> Tensor | None:
-    worker = Worker(here, x, targets)
+    worker = StageActions(here, x, targets)
     answer(worker, here.rank, here.ranks, len(here.sizes))
     return finish(worker)
 
 
 def _one_f_one_b_order(answer: Any, setting: Setting) -> Iterator[Case]:
     for p, m in (3, 5), (2, 3), (4, 6), (4, 2), (3, 1), (1, 2):
-        job = _Job(partial(_ordered_by, answer), members_of(p), range(1, m + 1), setting)
+        job = _PipelineCase(partial(_ordered_by, answer), members_of(p), range(1, m + 1), setting)
         most_held = [min(p - r, m) for r in range(p)]
         yield job.with_order(job.values(), batches_block=True, most_held=most_held)
 
 
 def _plain_gpipe(here: OnThisRank, x: Any, targets: Any) -> Tensor | None:
-    return in_gpipe_order(Worker(here, x, targets), len(here.sizes))
+    return in_gpipe_order(StageActions(here, x, targets), len(here.sizes))
 
 
 def _after_backward(answer: Any, here: OnThisRank) -> None:
@@ -143,7 +140,9 @@ def _after_backward(answer: Any, here: OnThisRank) -> None:
 
 def _tied_embeddings(answer: Any, setting: Setting) -> Iterator[Case]:
     for members in (*GROUPS[:-1], members_of(1), GROUPS[-1]):
-        job = _Job(_plain_gpipe, members, [5, 4], setting, (), partial(_after_backward, answer))
+        job = _PipelineCase(
+            _plain_gpipe, members, [5, 4], setting, (), partial(_after_backward, answer)
+        )
         yield job.values(backward_bytes=VOCAB * WIDTH * ELEMENT)
 
 
@@ -154,7 +153,7 @@ def _weighted_by(answer: Any, here: OnThisRank, x: Any, targets: Any) -> Tensor 
             raise InterfaceError(f"Return a scalar that backward can start from, not {loss!r:.60}.")
         return loss
 
-    return in_gpipe_order(Worker(here, x, targets, (_SEQUENCE,), share), len(here.sizes))
+    return in_gpipe_order(StageActions(here, x, targets, (_SEQUENCE,), share), len(here.sizes))
 
 
 def _repair_loss_scale(answer: Any, setting: Setting) -> Iterator[Case]:
@@ -163,7 +162,7 @@ def _repair_loss_scale(answer: Any, setting: Setting) -> Iterator[Case]:
         (2, [3, 2], [6] * 5),
         (3, [2, 1, 2], [4, 6, 0, 1, 2]),  # one microbatch is all padding
     ):
-        job = _Job(partial(_weighted_by, answer), members_of(p), sizes, setting, lengths)
+        job = _PipelineCase(partial(_weighted_by, answer), members_of(p), sizes, setting, lengths)
         yield advice.with_its_weighting(job.values(), job.values)
 
 

@@ -39,7 +39,7 @@ def boundary_widths(stages: int) -> list[int]:
     return list(_BOUNDARY_WIDTHS[: stages - 1])
 
 
-class Stage(nn.Module):
+class LoggedStage(nn.Module):
     """It notes each forward and backward in `log`, with how many calls the rank had made by then."""
 
     def __init__(self, number: int, stages: int) -> None:
@@ -63,7 +63,7 @@ class Stage(nn.Module):
         return y
 
 
-class Model(nn.Module):
+class StagedModel(nn.Module):
     """It predicts each token from the one before. A `weighting` acts out a mistake."""
 
     def __init__(
@@ -74,7 +74,7 @@ class Model(nn.Module):
         weighting: Weighting | None = None,
     ) -> None:
         super().__init__()
-        self.stages = nn.Sequential(*(Stage(number, stages) for number in range(stages)))
+        self.stages = nn.Sequential(*(LoggedStage(number, stages) for number in range(stages)))
         self.sizes, self.weighting = list(sizes), weighting
         if tied:
             head = self.stages[-1].get_submodule("head")
@@ -92,13 +92,13 @@ class OnThisRank(nn.Module):
     def __init__(self, model: Any, group: dist.ProcessGroup) -> None:
         super().__init__()
         self.group, self.rank, self.ranks = group, dist.get_rank(group), dist.get_world_size(group)
-        self.stage: Stage = model.stages[self.rank]
+        self.stage: LoggedStage = model.stages[self.rank]
         self.sizes: list[int] = model.sizes
         self.is_first, self.is_last = self.rank == 0, self.rank == self.ranks - 1
         dist.barrier(group)  # NCCL needs every member in a group's first call, if that is a batch
 
 
-class Worker:
+class StageActions:
     """One rank's steps and transfers, for somebody else to put in order."""
 
     def __init__(
@@ -119,7 +119,7 @@ class Worker:
     def forward(self, i: int) -> None:
         self._check("forward({})", i, i in self._x, "its input has been received")
         if i in self._y:
-            self._refuse(f"forward({i}) a second time.")
+            self._refuse(f"forward({i}) a second time.", cause="action_repeated")
         y = self._here.stage(self._x[i])
         self._y[i] = self._share(y, self._targets, i) if self._here.is_last else y
 
@@ -128,7 +128,7 @@ class Worker:
         has_gradient = self._here.is_last or i in self._gradients
         self._check("backward({})", i, has_gradient, "its gradient has been received")
         if i in self._finished:
-            self._refuse(f"backward({i}) a second time.")
+            self._refuse(f"backward({i}) a second time.", cause="action_repeated")
         self._y[i].backward(self._gradients.pop(i, None))
         self._finished.add(i)
 
@@ -173,28 +173,33 @@ class Worker:
             absent = (
                 f"{call}, but with m = {m} there is no such microbatch, and no rank to pair with."
             )
+            cause, fix = (
+                "microbatch_out_of_range",
+                "Check the first and the last turn of each loop.",
+            )
             if i == m and m < self._here.ranks and not self._finished and not self._here.is_last:
-                self._refuse(f"{absent} A warm-up cannot be longer than the microbatch count.")
-            self._refuse(f"{absent} Check the first and the last turn of each loop.")
+                cause, fix = "surplus_send", "A warm-up cannot be longer than the microbatch count."
+            self._refuse(f"{absent} {fix}", cause)
         if not is_ready:
-            self._refuse(f"{call} before {needed}.")
+            self._refuse(f"{call} before {needed}.", cause="action_too_early")
 
-    def _refuse(self, what: str) -> None:
-        raise InterfaceError(f"Rank {self._here.rank} of {self._here.ranks} calls {what}")
+    def _refuse(self, what: str, cause: str) -> None:
+        raise InterfaceError(f"Rank {self._here.rank} of {self._here.ranks} calls {what}", cause)
 
 
-def finish(worker: Worker) -> Tensor | None:
+def finish(worker: StageActions) -> Tensor | None:
     """The batch's loss, on the last rank."""
     here = worker._here
     if left := sorted(set(range(len(here.sizes))) - worker._finished):
         raise InterfaceError(
             f"Rank {here.rank} of {here.ranks} returns without backward({left[0]}). A cool-down "
-            "must take the backwards that are left."
+            "must take the backwards that are left.",
+            cause="action_missing",
         )
     return torch.stack(list(worker._y.values())).sum().detach() if here.is_last else None
 
 
-def in_gpipe_order(worker: Worker, microbatches: int) -> Tensor | None:
+def in_gpipe_order(worker: StageActions, microbatches: int) -> Tensor | None:
     for i in range(microbatches):
         worker.transfer(receive_activation=i)
         worker.forward(i)

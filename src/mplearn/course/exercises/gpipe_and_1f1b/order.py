@@ -5,24 +5,20 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from mplearn.checking import Finding
-from mplearn.checking.running.ranks import Observation
+from mplearn.course.advice import Advice
 from mplearn.tracing import Event
 from mplearn.wording import count
 
 ORDER, HELD = "predicted time", "microbatches held"
+_RIGHT = "The values are right. "
 _COSTS = {"F": 1, "BW": 2}
 
 
 @dataclass
-class Logged(Observation):
-    log: list[tuple[str, int]] = field(default_factory=list)  # as `Stage` keeps it
-
-
-@dataclass
-class Order:
+class ObservedOrder:
     """`rows[r]` is what member r did: "F", "BW" and its transfers, as they came."""
 
     members: tuple[int, ...]
@@ -63,7 +59,9 @@ class Order:
                 "The values are right, but ranks can work at the same time only on different "
                 "microbatches. Run each through the stage once, and send it on by itself."
             )
-            return Finding("wrong_order", ORDER, (rank,), evidence, advice)
+            return Finding(
+                "wrong_order", ORDER, (rank,), evidence, advice, cause="batch_not_microbatched"
+            )
         return None
 
     def makespan(self) -> int:
@@ -105,7 +103,7 @@ class Order:
             return None
         rank, advice = next(self._delays())
         evidence = f"{makespan}, with F = 1 and BW = 2 (budget {limit})."
-        return Finding("wrong_order", ORDER, (rank,), evidence, f"The values are right. {advice}")
+        return advice.on(Finding("wrong_order", ORDER, (rank,), evidence, ""))
 
     def too_many_held(self, limits: Sequence[int]) -> Finding | None:
         held = self.held()
@@ -119,9 +117,9 @@ class Order:
             "and the last rank needs no warm-up at all."
         )
         ranks = tuple(self.members[r] for r in over)
-        return Finding("too_much_memory", HELD, ranks, evidence, advice)
+        return Finding("too_much_memory", HELD, ranks, evidence, advice, cause="too_many_in_flight")
 
-    def _delays(self) -> Iterator[tuple[int, str]]:
+    def _delays(self) -> Iterator[tuple[int, Advice]]:
         """Likely reasons for a long makespan, the plainest first."""
         p = len(self.members)
         for r, rank in enumerate(self.members):
@@ -141,7 +139,7 @@ class Order:
                             f"while rank {self.members[peer]} waits for it. Send each result as soon "
                             "as you have it. Each microbatch needs a backward of its own."
                         )
-                        yield rank, reason
+                        yield rank, Advice(_RIGHT + reason, cause="send_too_late")
                 taken[entry] += 1
         for r, held in enumerate(self.held()):
             if held < min(p - r, self.microbatches):
@@ -150,12 +148,12 @@ class Order:
                     "when it has not yet given work to all the ranks after it. Send more "
                     "microbatches forward first."
                 )
-                yield self.members[r], reason
+                yield self.members[r], Advice(_RIGHT + reason, cause="warm_up_too_short")
         reason = (
             "But ranks wait longer than they need to. Receive each tensor just before the step that "
             "needs it, and not all at the start."
         )
-        yield self.members[0], reason
+        yield self.members[0], Advice(_RIGHT + reason)
 
     def _spelled(self, r: int) -> str:
         return " ".join(self.steps(r))

@@ -5,22 +5,23 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from mplearn.checking import Budget, Case, Finding
+from mplearn.checking import Case, Finding
 from mplearn.checking.comparing import Setting
-from mplearn.checking.judging import budgets
-from mplearn.checking.running.ranks import Observation, watching
+from mplearn.checking.report import UNKNOWN
+from mplearn.course.advice import Advice
+from mplearn.course.exercise import attempt
 from mplearn.course.exercises import off_limits
 from mplearn.wording import count
 
 _LARGE_BLOCKS, _LARGE_STAGES = 60, 8
 
 
-class Problem(NamedTuple):
+class Blocks(NamedTuple):
     times: list[int]
     sizes: list[int]
     stages: int
@@ -51,54 +52,40 @@ class Problem(NamedTuple):
         return best[-1]
 
 
-@dataclass
-class _Answers(Observation):
-    counts: list[Any] = field(default_factory=list)  # one for each problem
-
-
 def cases(answer: Any, setting: Setting) -> Iterator[Case]:
-    setting = replace(setting, backend="sim", share_gpu=False)  # nothing here communicates
     for label, problems in _problems(random.Random(setting.seed)).items():
-        seen, trace, findings = setting.observe(_asking(answer, problems), (0,))
-        for answers in seen:
-            assert isinstance(answers, _Answers)
-            wrong = filter(None, map(_judge, problems, answers.counts))
-            findings += [*budgets.overspending(trace, seen, Budget()), *itertools.islice(wrong, 1)]
-        yield Case(label, findings, ["cuts"] if seen else [])
+        ask = partial(_ask, answer, problems)
+        tried = attempt(ask, setting.simulated(), off_limits=off_limits.PARTITION)
+        wrong = (finding for counts in tried.results for finding in map(_judge, problems, counts))
+        findings = [*tried.findings, *tried.overspent, *itertools.islice(filter(None, wrong), 1)]
+        yield Case(label, findings, ["cuts"] if tried.results else [])
 
 
-def _asking(answer: Any, problems: Sequence[Problem]) -> Callable[[], Observation]:
-    def ask() -> Observation:
-        seen = _Answers(0)
-        with watching(off_limits.PARTITION, seen.borrowed):
-            for times, sizes, stages, capacity in problems:
-                counts = answer(list(times), list(sizes), stages, capacity)
-                seen.counts.append(list(counts) if isinstance(counts, Iterator) else counts)
-        return seen
-
-    return ask
+def _ask(answer: Any, problems: Sequence[Blocks], _group: object) -> list[Any]:
+    results = (answer(list(times), list(sizes), *limits) for times, sizes, *limits in problems)
+    return [list(counts) if isinstance(counts, Iterator) else counts for counts in results]
 
 
-def _problems(generator: random.Random) -> dict[str, list[Problem]]:
-    def drawn(blocks: int, stages: int, slack: float) -> Problem:
+def _problems(generator: random.Random) -> dict[str, list[Blocks]]:
+    def drawn(blocks: int, stages: int, slack: float) -> Blocks:
         times, sizes = ([generator.randint(low, 9) for _ in range(blocks)] for low in (0, 1))
-        return Problem(times, sizes, stages, math.ceil(slack * sum(sizes) / stages))
+        return Blocks(times, sizes, stages, math.ceil(slack * sum(sizes) / stages))
 
-    def some(slack: float) -> list[Problem]:
+    def some(slack: float) -> list[Blocks]:
         return [drawn(blocks, stages, slack) for blocks in range(5, 11) for stages in (2, 3, 4)]
 
     encoder = [0, 2, 2, 2, 2, 2, 2, 0], [16, 3, 3, 3, 3, 3, 3, 1]
     return {
         "ample memory": [
-            Problem([0, 2, 2, 2, 2, 2, 2, 5], [1] * 8, 3, 100),
-            Problem([9, 1, 1, 1], [1] * 4, 3, 100),  # two stages would be as quick as three
-            Problem([1, 1, 1, 9], [1] * 4, 4, 100),
-            Problem([3, 0, 4], [1] * 3, 1, 100),
+            Blocks([0, 2, 2, 2, 2, 2, 2, 5], [1] * 8, 3, 100),
+            Blocks([9, 1, 1, 1], [1] * 4, 3, 100),  # two stages would be as quick as three
+            Blocks([1, 1, 1, 9], [1] * 4, 4, 100),
+            Blocks([3, 0, 4], [1] * 3, 1, 100),
             *some(slack=4),
         ],
         "tight memory": [
-            *(Problem(*encoder, 3, capacity) for capacity in (20, 19, 16, 15)),
-            Problem([1] * 4, [3] * 4, 3, 5),  # every block fits, and so does the total
+            *(Blocks(*encoder, 3, capacity) for capacity in (20, 19, 16, 15)),
+            Blocks([1] * 4, [3] * 4, 3, 5),  # every block fits, and so does the total
             *some(slack=1.3),
             *some(slack=1.1),
         ],
@@ -106,39 +93,52 @@ def _problems(generator: random.Random) -> dict[str, list[Problem]]:
     }
 
 
-def _judge(problem: Problem, counts: Any) -> Finding | None:
-    def wrong(evidence: str, advice: str, kind: str = "wrong_output") -> Finding:
+def _judge(problem: Blocks, counts: Any) -> Finding | None:
+    def wrong(evidence: str, advice: str, kind: str = "wrong_output", *, cause: str) -> Finding:
         given = f"Given {problem}, you returned {counts!r:.80}."
-        return Finding(kind, "cuts", (), evidence, f"{given}\n{advice}")
+        return Finding(kind, "cuts", (), evidence, f"{given}\n{advice}", cause=cause)
 
     best, blocks = problem.best(), len(problem.times)
     if counts is None:
         if best == math.inf:
             return None
-        advice = "Return None only if no cuts fit at all."
+        cause, advice = UNKNOWN, "Return None only if no cuts fit at all."
         if problem._replace(capacity=problem.capacity - 1).best() == math.inf:
+            cause = "capacity_off_by_one"
             advice += " A stage may fill its capacity exactly."
         elif problem._replace(capacity=sum(problem.sizes)).best() < best:
+            cause = "partition_gives_up_early"
             advice += " The quickest cuts are too large here, but slower ones fit."
-        return wrong("None, though there are cuts that fit.", advice)
+        return wrong("None, though there are cuts that fit.", advice, cause=cause)
     if not isinstance(counts, list | tuple) or not all(isinstance(n, Integral) for n in counts):
         advice = "Return how many blocks each stage has, such as [2, 3, 3]."
-        return wrong("not a list of whole numbers.", advice, "interface")
+        return wrong("not a list of whole numbers.", advice, "interface", cause="wrong_return_type")
     if sum(counts) != blocks or min(counts) < 0:
         advice = (
             "Return how many blocks each stage has, not where the cuts are, the last stage too."
         )
-        return wrong(f"the counts must add up to {blocks}.", advice, "interface")
+        return wrong(
+            f"the counts must add up to {blocks}.",
+            advice,
+            "interface",
+            cause="partition_wrong_total",
+        )
     if len(counts) > problem.stages:
         advice = "There are no more devices than `stages`. If the blocks need more, return None."
-        return wrong(f"{len(counts)} stages, not {problem.stages}.", advice)
+        return wrong(
+            f"{len(counts)} stages, not {problem.stages}.", advice, cause="wrong_stage_count"
+        )
     if len(counts) < problem.stages or 0 in counts:
         advice = (
             "Every stage needs a block. Filling each to the brim can leave none for the last: "
             "cutting a stage in two never makes anything slower or larger."
         )
         used = sum(map(bool, counts))
-        return wrong(f"{count(used, 'stage')} with blocks, not {problem.stages}.", advice)
+        return wrong(
+            f"{count(used, 'stage')} with blocks, not {problem.stages}.",
+            advice,
+            cause="wrong_stage_count",
+        )
 
     sizes, slowest = _totals(problem.sizes, counts), max(_totals(problem.times, counts))
     if max(sizes) > problem.capacity:
@@ -146,8 +146,9 @@ def _judge(problem: Problem, counts: Any) -> Finding | None:
         advice = "Memory is a limit, not a cost: slower cuts that fit beat quicker ones that don't."
         if best == math.inf:
             advice = "No cuts fit here, so the answer is None."
-        return wrong(evidence, advice, "too_much_memory")
+        return wrong(evidence, advice, "too_much_memory", cause="partition_over_capacity")
     if slowest > best:
+        cause = "partition_unbalanced"
         advice = (
             f"Your stages take {_totals(problem.times, counts)}. The best cuts need not give equal "
             "counts, equal sizes, or each stage the average time: one large block can rule that out."
@@ -155,8 +156,11 @@ def _judge(problem: Problem, counts: Any) -> Finding | None:
         if max(sizes) < problem.capacity and (
             problem._replace(capacity=problem.capacity - 1).best() == slowest
         ):
+            cause = "capacity_off_by_one"
             advice = "The best cuts fill a stage's capacity exactly, which is allowed."
-        return wrong(f"the slowest stage takes {slowest}, and {best:.0f} is possible.", advice)
+        return wrong(
+            f"the slowest stage takes {slowest}, and {best:.0f} is possible.", advice, cause=cause
+        )
     return None
 
 
@@ -165,12 +169,13 @@ def _totals(values: Sequence[int], counts: Sequence[int]) -> list[int]:
     return [sum(values[start:stop]) for start, stop in itertools.pairwise(cuts)]
 
 
-def too_slow(case: Case, lead: Finding) -> str | None:
+def too_slow(case: Case, lead: Finding) -> Iterator[Advice]:
     if case.label != f"{_LARGE_BLOCKS} blocks" or "timeout" not in lead.advice:
-        return None
+        return
     ways = math.comb(_LARGE_BLOCKS - 1, _LARGE_STAGES - 1)
-    return (
+    yield Advice(
         f"It is right on the small problems, but ran out of time on this one. There are {ways:,} "
         f"ways to cut {_LARGE_BLOCKS} blocks into {_LARGE_STAGES} stages: too many to try. If you "
-        "knew the slowest stage's time, could you find the cuts in one pass?"
+        "knew the slowest stage's time, could you find the cuts in one pass?",
+        cause="search_too_slow",
     )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mplearn.checking import Budget, Case, Finding, OnRank
 from mplearn.checking.comparing import Experiment, Setting
-from mplearn.course.advice import with_fix
+from mplearn.course.advice import Advice, Fix, raised
 from mplearn.course.exercise import ELEMENT, GROUPS, Exercise, random_tensor
 from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.layers_on_devices import balanced_partition
@@ -54,7 +54,7 @@ class _Translator(nn.Module):
         return x if self.encoder is None else (x, context)
 
 
-class _Rank(nn.Module):
+class _RanksStage(nn.Module):
     def __init__(self, whole: _Translator, group: dist.ProcessGroup) -> None:
         super().__init__()
         r, counts = dist.get_rank(group), shard_sizes(_LAYERS, dist.get_world_size(group))
@@ -68,7 +68,7 @@ def _decoder_step(answer: Any, setting: Setting) -> Iterator[Case]:
     layers = nn.Sequential(*(_DecoderLayer() for _ in range(_LAYERS)))
     experiment = Experiment(
         _Translator(nn.Linear(4, _WIDTH), layers, is_last=True),
-        _Rank,
+        _RanksStage,
         random_tensor(_BATCH, _SOURCE, 4, setting=setting),
         input=OnRank(0),
         output=OnRank(-1),
@@ -95,68 +95,71 @@ def _within_budget(case: Case) -> Case:
     return replace(case, findings=findings, costs=[("sent", cost)])
 
 
-def _autograd_error(case: Case, lead: Finding) -> str | None:
-    if lead.kind != "exception":
-        return None
-    if "a second time" in lead.advice:
-        fix = (
+def _autograd_error(case: Case, lead: Finding) -> Iterator[Advice]:
+    if raised(lead, "a second time"):
+        yield Fix(
             "On the first stage x is made from context, so the two share a graph, and the first "
-            "`backward` frees it. Start from both at once, with `torch.autograd.backward`."
+            "`backward` frees it. Start from both at once, with `torch.autograd.backward`.",
+            cause="graph_freed_by_first_backward",
         )
-    elif "NoneType" in lead.advice or "of type torch.Tensor" in lead.advice:
-        fix = (
+    if raised(lead, "NoneType", "of type torch.Tensor"):
+        yield Fix(
             "Something is None. `source` is, on every stage but the first. So is a received "
             "tensor's `.grad`, unless it got `requires_grad_()` before forward, and backward has run."
         )
-    elif "does not require grad" in lead.advice:
-        fix = (
+    if raised(lead, "does not require grad"):
+        yield Fix(
             "Call `requires_grad_()` on each tensor that you receive in forward, and start backward "
-            "from the stage's own outputs, not from the detached ones that you sent."
+            "from the stage's own outputs, not from the detached ones that you sent.",
+            cause="detached_graph",
         )
-    elif "only for scalar outputs" in lead.advice:
+    if raised(lead, "only for scalar outputs"):
         fix = "Only the last stage has a loss. The others give `backward` the gradient that came."
-    elif "leaf Variable that requires grad" in lead.advice:
+        yield Fix(fix, cause="wrong_upstream_gradient")
+    if raised(lead, "leaf Variable that requires grad"):
         fix = "Receive into the buffer first, and call `requires_grad_()` on it afterwards."
-    else:
-        return None
-    return with_fix(lead, fix)
+        yield Fix(fix, cause="requires_grad_before_receive")
 
 
-def _context_gradient(case: Case, lead: Finding) -> str | None:
+def _context_gradient(case: Case, lead: Finding) -> Iterator[Advice]:
     """Only the encoder lies behind context, so only it suffers from context's gradient."""
     if not lead.tensor.startswith("encoder.") or not lead.kind.endswith("gradient"):
-        return None
+        return
     if any(finding.tensor.startswith("layers.") for finding in case.findings):
-        return None
+        return
     verdict = "Every decoder layer is right, so x's gradient is. The fault is in context's."
     if not any(event.shape == _CONTEXT and event.kind == "recv" for event in case.trace[0]):
-        return f"{verdict} The first stage must receive a gradient for each tensor that it sent."
-    return (
+        yield Advice(
+            f"{verdict} The first stage must receive a gradient for each tensor that it sent.",
+            cause="gradient_not_received",
+        )
+    yield Advice(
         f"{verdict} Every stage uses context, so its gradient is a sum with a term from each. A "
         "middle stage must send back its own term plus what it received, and the first stage must "
-        "give that sum to backward."
+        "give that sum to backward.",
+        cause="gradient_not_summed",
     )
 
 
-def _broken_chain(case: Case, lead: Finding) -> str | None:
+def _broken_chain(case: Case, lead: Finding) -> Iterator[Advice]:
     if not lead.tensor.startswith("layers.") or not lead.kind.endswith("gradient"):
-        return None
+        return
     if lead.kind == "missing_gradient":
-        return (
+        yield Advice(
             f"Backward never reaches rank {lead.ranks[0]}'s layers: autograd's graph ends where a "
             "tensor is received. Send the input's `.grad` back, and start backward again from it."
         )
-    return (
+    yield Advice(
         f"Rank {lead.ranks[0]} starts backward from the wrong gradient, or runs it twice. It must "
         "start from the `.grad` of the next stage's input x: not from ones, and not from the "
-        "gradient that the next stage itself received."
+        "gradient that the next stage itself received.",
+        cause="wrong_upstream_gradient",
     )
 
 
-def _no_loss(case: Case, lead: Finding) -> str | None:
-    if lead.tensor == "output" and "None on" in lead.evidence:
-        return "The last stage must return its loss."
-    return None
+def _no_loss(case: Case, lead: Finding) -> Iterator[Advice]:
+    if lead.cause == "missing_output":
+        yield Advice("The last stage must return its loss.")
 
 
 EXERCISES = [

@@ -14,9 +14,8 @@ from torch.distributed.tensor import Shard
 
 from mplearn.checking import Budget, Case, Finding, Indexed
 from mplearn.checking.comparing import Experiment, Setting, members_of
-from mplearn.checking.judging.error_patterns import UNEXPLAINED
-from mplearn.checking.report import InterfaceError
-from mplearn.course.advice import with_fix
+from mplearn.checking.report import Explanation, InterfaceError
+from mplearn.course.advice import Advice, Fix, is_unexplained
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
@@ -44,9 +43,13 @@ _BATCH = 2
 # On 4 ranks a ring's buffers are as large as all the keys. It takes a longer ring to tell them apart.
 _LONG_RING = 10
 
-Suspects = Mapping[tuple[str, str], nn.Module]  # mistaken references, by evidence and advice
+Suspects = Mapping[Explanation, nn.Module]  # mistaken references
 
-_NO_MASK = "attention without a mask.", "A query may attend only to keys at or before its position."
+_NO_MASK = Explanation(
+    "causal_mask_missing",
+    "attention without a mask.",
+    "A query may attend only to keys at or before its position.",
+)
 
 
 def _run(
@@ -63,10 +66,10 @@ def _run(
     if not case.findings or case.findings[0].tensor != "output":
         return case
     lead, *others = case.findings
-    for (evidence, advice), mistaken in suspects.items():
+    for explanation, mistaken in suspects.items():
         again = replace(experiment, module=mistaken).run(members, setting, Budget())
         if again.checked and all(finding.tensor != "output" for finding in again.findings):
-            lead = replace(lead, kind="wrong_output", evidence=evidence, advice=advice)
+            lead = explanation.instead_of(lead)
             break
     return replace(case, findings=[lead, *others])
 
@@ -92,29 +95,40 @@ def _ulysses(answer: Any, setting: Setting) -> Iterator[Case]:
                 "Neighbouring query heads share a key head, so the copies must go 0, 0, 1, 1. "
                 "`repeat` and `cat` give 0, 1, 0, 1."
             )
-            mistake = "the copies of the key heads are in the wrong order.", advice
+            mistake = Explanation(
+                "kv_heads_repeated_in_wrong_order",
+                "the copies of the key heads are in the wrong order.",
+                advice,
+            )
             suspects[mistake] = CausalAttention(tiles=n // key_heads)
         budget = Budget(forward_bytes=sent, backward_bytes=sent)
         detail = f" with {count(key_heads, 'key head')}"
         yield _run(experiment, members, setting, budget, suspects, detail)
 
 
-def _ulysses_mistake(case: Case, lead: Finding) -> str | None:
+def _ulysses_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
     if lead.kind == "too_much_communication" and any(case.trace.select(kind="all_gather")):
-        return f"{lead.advice}\nNothing needs to be gathered: a rank needs only its own heads."
+        yield Advice(
+            f"{lead.advice}\nNothing needs to be gathered: a rank needs only its own heads.",
+            cause="needless_all_gather",
+        )
     if lead.kind == "too_much_communication":
-        return f"{lead.advice}\nCopy key heads only if there are fewer than ranks, and only to n."
+        yield Advice(
+            f"{lead.advice}\nCopy key heads only if there are fewer than ranks, and only to n."
+        )
     if lead.kind == "missing_gradient":
-        return "Autograd does not see a raw `dist.all_to_all_single`. Use `AllToAll.apply`."
+        yield Advice("Autograd does not see a raw `dist.all_to_all_single`. Use `AllToAll.apply`.")
     if lead.kind in ("exception", "mismatch") and "with 1 key head" in case.label:
-        return with_fix(lead, "There are fewer key heads than ranks. Make a copy for each rank.")
-    if lead.tensor == "output" and (lead.kind == "wrong_slice" or UNEXPLAINED in lead.advice):
-        return (
+        yield Fix(
+            "There are fewer key heads than ranks. Make a copy for each rank.",
+            cause="too_few_kv_heads",
+        )
+    if lead.tensor == "output" and (lead.kind == "wrong_slice" or is_unexplained(lead)):
+        yield Advice(
             "If the shape is right, the order may not be. The all-to-all cuts and joins along "
             "dimension 0, and `reshape` never moves a number: bring the ranks and the tokens to the "
             "front with `permute`. Try it on a tensor that spells out its head and its token."
         )
-    return None
 
 
 def _ring_module(answer: Any, length: int, zigzag: bool, _full: nn.Module, group: Any) -> nn.Module:
@@ -149,45 +163,49 @@ def _ring(answer: Any, setting: Setting) -> Iterator[Case]:
         budget = Budget(forward_bytes=2 * (n - 1) * piece, backward_bytes=4 * n * piece)
         if n == _LONG_RING:
             budget = replace(budget, peak_bytes=2 * n * piece)
-            setting = replace(setting, backend="sim", share_gpu=False)
+            setting = setting.simulated()
         pieces = [sequence_indices(length, rank, n, zigzag) for rank in range(n)]
         back = torch.cat(pieces).argsort()
         local = torch.cat([torch.arange(len(tokens)) for tokens in pieces])[back]
         advice = "Compare this rank's positions with those of the block's owner, which changes."
         suspects = {
             _NO_MASK: CausalAttention(causal=False),
-            ("every block gets the same triangular mask.", advice): CausalAttention(places=local),
+            Explanation(
+                "positions_restart", "every block gets the same triangular mask.", advice
+            ): CausalAttention(places=local),
         }
         if zigzag:
-            mistake = "the mask takes the pieces to be contiguous.", advice
+            mistake = Explanation(
+                "assumes_contiguous_shards", "the mask takes the pieces to be contiguous.", advice
+            )
             suspects[mistake] = CausalAttention(places=back)
         yield _run(experiment, members, setting, budget, suspects, detail)
 
 
-def _ring_mistake(case: Case, lead: Finding) -> str | None:
+def _ring_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
     if lead.tensor == "peak memory":
-        return (
+        yield Advice(
             "The values are right, but a rank may never hold all the keys and values. Do not gather "
             "them, or keep the blocks that pass. Save only this rank's q, k, v, output and "
             "log-sum-exp, and send the blocks round again in backward."
         )
     if lead.kind == "missing_gradient":
-        return "Forward is right. Now `backward` must return the gradients of q, k and v."
+        yield Advice("Forward is right. Now `backward` must return the gradients of q, k and v.")
     if lead.kind == "mismatch" and "unequal" in case.label:
         fix = "The block that arrives is not the size of the one that leaves. Whose is it?"
-        return with_fix(lead, fix)
+        yield Fix(fix, cause="buffer_sized_for_own_shard")
     if lead.tensor == "sent forward" and any(case.trace.select(kind="send")):
-        return f"{lead.advice}\nn blocks take n − 1 hops: nothing is sent after the last."
+        yield Advice(f"{lead.advice}\nn blocks take n − 1 hops: nothing is sent after the last.")
     if lead.kind == "wrong_slice" and lead.tensor != "output":
-        return (
+        yield Advice(
             "The gradients are complete, and on the wrong rank. Count their hops: a sum that starts "
-            "on its block's owner needs n to get home."
+            "on its block's owner needs n to get home.",
+            cause="ring_kv_gradients_not_returned",
         )
-    if lead.tensor == "output" and UNEXPLAINED in lead.advice:
-        return (
+    if lead.tensor == "output" and is_unexplained(lead):
+        yield Advice(
             "Blocks move to the next rank, so after i hops rank r holds that of rank (r − i) % n."
         )
-    return None
 
 
 def _shift_then_shard(answer: Any, setting: Setting) -> Iterator[Case]:
@@ -212,9 +230,14 @@ def _shift_then_shard(answer: Any, setting: Setting) -> Iterator[Case]:
         )
         advice = "The target at position i is the label at i + 1, and the last position has none."
         suspects = {
-            ("the labels are not shifted.", advice): reference("not at all"),
-            ("the last token is given the first label.", advice): reference("with a wrap"),
-            (
+            Explanation("labels_not_shifted", "the labels are not shifted.", advice): reference(
+                "not at all"
+            ),
+            Explanation(
+                "labels_wrapped_around", "the last token is given the first label.", advice
+            ): reference("with a wrap"),
+            Explanation(
+                "labels_counted_before_shift",
                 "the labels are counted before the shift.",
                 "No position predicts a sequence's first label. Count the shifted targets.",
             ): reference("after counting"),
@@ -222,10 +245,12 @@ def _shift_then_shard(answer: Any, setting: Setting) -> Iterator[Case]:
         yield _run(experiment, members, setting, budget, suspects)
 
 
-def _never_summed(case: Case, lead: Finding) -> str | None:
+def _never_summed(case: Case, lead: Finding) -> Iterator[Advice]:
     if lead.tensor == "output" and not any(case.trace.select(phase="forward")):
-        return "Forward sends nothing, so a rank knows only its own tokens' loss. Sum the terms."
-    return None
+        yield Advice(
+            "Forward sends nothing, so a rank knows only its own tokens' loss. Sum the terms.",
+            cause="output_not_summed",
+        )
 
 
 EXERCISES = [

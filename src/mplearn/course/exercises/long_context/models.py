@@ -92,12 +92,14 @@ class ShardedLoss(nn.Module):
                 raise InterfaceError(
                     f"`model` was given tokens of shape {list(piece.shape)} that are not this "
                     f"rank's zigzag piece, those at {splits[0].tolist()}. Split the whole sequence "
-                    "with `group` and `zigzag=True`, and pass all of the piece."
+                    "with `group` and `zigzag=True`, and pass all of the piece.",
+                    cause="wrong_shard",
                 )
             if positions.shape not in (piece.shape, piece.shape[1:], (1, piece.size(1))):
                 raise InterfaceError(
                     f"`model` was given {piece.size(1)} tokens a sequence, and positions of shape "
-                    f"{list(positions.shape)}. Split the positions exactly as the tokens are split."
+                    f"{list(positions.shape)}. Split the positions exactly as the tokens are split.",
+                    cause="positions_not_split",
                 )
             return self.logits(piece, positions)
 

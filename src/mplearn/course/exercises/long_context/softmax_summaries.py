@@ -12,9 +12,9 @@ from torch import Tensor
 from mplearn.checking import Case, Finding
 from mplearn.checking.comparing import Setting
 from mplearn.checking.judging.first_pass import changed_input
-from mplearn.checking.report import InterfaceError
-from mplearn.checking.running.ranks import Observation
-from mplearn.course.exercise import random_tensor
+from mplearn.checking.report import UNKNOWN, Explanation, InterfaceError
+from mplearn.course.advice import Advice
+from mplearn.course.exercise import attempt, random_tensor
 from mplearn.launch import device
 
 Summary = tuple[Tensor, ...]  # top [..., 1], total [..., 1], weighted [..., d]
@@ -46,20 +46,17 @@ def merge_cases(answer: Any, setting: Setting) -> Iterator[Case]:
     large[:, 3, _FIRST:] += 1000
     one_empty[:, 0, :_FIRST] = one_empty[:, 1, _FIRST:] = both_empty[:, 2] = -torch.inf
     for label, scores_now, advice in (
-        ("ordinary scores", scores, _RESCALE),
-        ("scores near ±1000", large, _OUT_OF_RANGE),
-        ("one empty block", one_empty, _ONE_EMPTY),
-        ("two empty blocks", both_empty, _NO_KEY),
+        ("ordinary scores", scores, Advice(_RESCALE)),
+        ("scores near ±1000", large, Advice(_OUT_OF_RANGE, cause="softmax_overflow")),
+        ("one empty block", one_empty, Advice(_ONE_EMPTY, cause="softmax_of_no_keys")),
+        ("two empty blocks", both_empty, Advice(_NO_KEY, cause="softmax_of_no_keys")),
     ):
         a, b, both = (
             _summary(scores_now[..., keys], values[:, keys])
             for keys in (slice(_FIRST), slice(_FIRST, None), slice(None))
         )
-        seen, _, findings = setting.observe(partial(_on_rank, answer, a, b), (0,))
-        if seen and seen[0].output is not None:
-            merged = seen[0].output.split([1, 1, _WIDTH], -1)
-            findings += [*_wrong_parts(merged, both, a, b, advice), *changed_input(seen)]
-        yield Case(label, findings, list(_NAMES) if seen else [])
+        tried = attempt(partial(_on_rank, answer, a, b), setting)
+        yield tried.case(label, partial(_findings, both, a, b, advice), list(_NAMES))
 
 
 def _summary(scores: Tensor, values: Tensor) -> Summary:
@@ -68,7 +65,7 @@ def _summary(scores: Tensor, values: Tensor) -> Summary:
     return top, terms.sum(-1, keepdim=True), terms @ values
 
 
-def _on_rank(answer: Any, a: Summary, b: Summary) -> Observation:
+def _on_rank(answer: Any, a: Summary, b: Summary, _group: object) -> tuple[Summary, bool]:
     given = [x.to(device(), copy=True) for x in (*a, *b)]
     merged = answer(tuple(given[:3]), tuple(given[3:]))
     parts = merged if isinstance(merged, tuple | list) else [merged]
@@ -76,25 +73,29 @@ def _on_rank(answer: Any, a: Summary, b: Summary) -> Observation:
     if shapes != (wanted := [list(x.shape) for x in a]):
         raise InterfaceError(f"Return (top, total, weighted), of shapes {wanted}, not {shapes}.")
     changed = not all(now.cpu().equal(before) for now, before in zip(given, (*a, *b)))
-    return Observation(0, torch.cat(parts, -1).detach().double().cpu(), changed_input=changed)
+    return tuple(part.detach().double().cpu() for part in parts), changed
 
 
-def _wrong_parts(
-    merged: Summary, both: Summary, a: Summary, b: Summary, advice: str
+def _findings(
+    both: Summary, a: Summary, b: Summary, advice: Advice, results: list[tuple[Summary, bool]]
 ) -> Iterator[Finding]:
     def close(x: Tensor, y: Tensor) -> Tensor:
         return x.isclose(y, rtol=1e-9, atol=1e-12)
 
+    ((merged, changed),) = results
     for name, mine, right, first, second in zip(_NAMES, merged, both, a, b):
         if not (wrong := ~close(mine, right).all(-1)).any():
             continue
         how = "wrong" if mine.isfinite().all() or name == "top" else "inf or NaN"
-        evidence, remedy = f"{how} for {int(wrong.sum())} of {wrong.numel()} queries.", advice
+        evidence = f"{how} for {int(wrong.sum())} of {wrong.numel()} queries."
+        cause, remedy = advice.cause or UNKNOWN, advice.text
         if name == "top":
+            cause = UNKNOWN
             remedy = "Each query's new top is the larger of its own two, and −inf if both are."
         elif close(mine, first + second).all():
-            evidence = "the two blocks' sums are added as they are."
+            cause, evidence = "softmax_not_rescaled", "the two blocks' sums are added as they are."
         elif name == "weighted" and close(mine, right / both[1]).all():
-            evidence = "divided by the total already."
+            cause, evidence = "softmax_normalised_early", "divided by the total already."
             remedy = "Leave it undivided, or it cannot be merged with a third block."
-        yield Finding("wrong_output", name, (0,), evidence, remedy)
+        yield Explanation(cause, evidence, remedy).at(name, (0,))
+    yield from changed_input([0] if changed else [])

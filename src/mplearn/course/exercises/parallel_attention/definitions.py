@@ -10,7 +10,7 @@ import torch
 
 from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Experiment, Setting
-from mplearn.course.advice import with_fix
+from mplearn.course.advice import Advice, Fix, is_unexplained
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
@@ -40,62 +40,61 @@ def _is_shape_error(lead: Finding) -> bool:
     return lead.kind == "exception" and any(word in error for word in ("shape", "size", "heads"))
 
 
-def _uneven_heads(case: Case, lead: Finding) -> str | None:
+def _uneven_heads(case: Case, lead: Finding) -> Iterator[Advice]:
     sizes = f"{_HEADS} heads of width {_HEAD_WIDTH}"
     if _is_shape_error(lead):
-        return with_fix(
-            lead,
+        yield Fix(
             f"Print the shapes of your pieces. There are {sizes}, so the ranks have different "
-            "numbers of them. `take_shard` on the features cuts through a head: cut whole heads.",
+            "numbers of them. `take_shard` on the features cuts through a head: cut whole heads."
         )
     if lead.kind == "unowned_parameter":
-        return f"{lead.advice}\nThere are {sizes}. `heads // n` for each rank leaves some out."
-    if lead.kind == "wrong_output" and "None of the usual" in lead.advice:
-        return (
+        yield Advice(
+            f"{lead.advice}\nThere are {sizes}. `heads // n` for each rank leaves some out."
+        )
+    if lead.kind == "wrong_output" and is_unexplained(lead):
+        yield Advice(
             f"There are {sizes}. Check that each rank has whole heads of that width, the same ones "
             "in all four layers, and that attention is given `mask`, which is not just causal."
         )
-    return None
 
 
-def _a_sum_for_each_branch(case: Case, lead: Finding) -> str | None:
+def _a_sum_for_each_branch(case: Case, lead: Finding) -> Iterator[Advice]:
     if lead.tensor != "sent backward":
-        return None
+        return
     calls = case.trace.select(phase="backward")[-1]
-    if sum(call.shape == (_BATCH, _SEQUENCE, _FEATURES) for call in calls) < 2:
-        return None
-    return (
-        "The values are right, but backward all-reduces x's gradient once for each of several "
-        "branches. q, k and v read the same x: let autograd add their parts first."
-    )
+    if sum(call.shape == (_BATCH, _SEQUENCE, _FEATURES) for call in calls) > 1:
+        yield Advice(
+            "The values are right, but backward all-reduces x's gradient once for each of several "
+            "branches. q, k and v read the same x: let autograd add their parts first.",
+            cause="all_reduce_per_branch",
+        )
 
 
-def _shared_key_heads(case: Case, lead: Finding) -> str | None:
+def _shared_key_heads(case: Case, lead: Finding) -> Iterator[Advice]:
     wrong = {finding.tensor: finding.kind for finding in case.findings}
     if _is_shape_error(lead):
-        return with_fix(
-            lead,
+        yield Fix(
             "Print the shapes of q, k and v. The key heads do not divide among the ranks, and a "
-            "rank's query heads need not use its key heads equally often.",
+            "rank's query heads need not use its key heads equally often."
         )
-    if lead.kind == "wrong_output" and "None of the usual" in lead.advice:
-        return (
+    if lead.kind == "wrong_output" and is_unexplained(lead):
+        yield Advice(
             "Check which key head each query head reads. `enable_gqa` counts from this rank's first "
             "head, but the pairing goes by a head's number in the whole layer. And pass `mask` on."
         )
     if wrong.get("k.weight.grad") == wrong.get("v.weight.grad") == "partial_gradient":
-        return (
+        yield Advice(
             "k and v are replicated, but each rank uses them with its own query heads only, so it "
             "finds one term of their gradients. What marks a replicated tensor as it enters work "
-            "that differs by rank?"
+            "that differs by rank?",
+            cause="replicated_gradient_not_summed",
         )
     if list(wrong) == ["input 0 gradient"]:
-        return (
+        yield Advice(
             "Every weight's gradient is right, so follow each path from x. It must pass exactly one "
             "`copy_to_group`. If k and v have their own, they must be made from the x that has not "
             "been copied. If only their weights have one, from the x that has."
         )
-    return None
 
 
 def _attention_case(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +14,8 @@ from torch import Tensor
 
 from mplearn.checking import Finding
 from mplearn.checking.comparing import Setting
-from mplearn.checking.running.ranks import Observation, join
+from mplearn.checking.report import UNKNOWN, Explanation
+from mplearn.course.exercise import attempt
 from mplearn.course.exercises.parallel_attention.models import DropoutMLP
 from mplearn.launch import device
 
@@ -25,31 +25,22 @@ _DEVIATIONS = 7  # a rate this far from p is no accident
 _KEEP_BOTH = "Keep both dropouts where the whole MLP has them, each with its own probability."
 
 
-@dataclass
-class _Seen(Observation):
-    next_draw: float = 0.0  # of torch's default generator, after the two steps
-
-
 def probe(answer: Any, members: tuple[int, ...], setting: Setting) -> list[Finding]:
     """Two forward passes in training mode, with every rank's default generator seeded alike."""
 
-    def on_rank() -> _Seen | None:
-        if (group := join(members)) is None:
-            return None
+    def on_rank(group: dist.ProcessGroup) -> tuple[Tensor, float]:
         torch.manual_seed(setting.seed)
         module = answer(_transparent_mlp().to(device()), group).train()
         x = torch.randn(2, _TOKENS // 2, _WIDTH, dtype=torch.float64).to(device())
-        seen = _Seen(dist.get_rank())
-        seen.output = torch.stack([module(x), module(x)]).detach().cpu().flatten(1, 2)
-        seen.next_draw = torch.rand(()).item()
-        return seen
+        outputs = torch.stack([module(x), module(x)]).detach().cpu().flatten(1, 2)
+        return outputs, torch.rand(()).item()
 
-    observed: Any
-    observed, _, findings = setting.observe(on_rank, members)
-    if findings:
-        return findings
-    faults = itertools.islice(_faults(observed), 1)
-    return [Finding(kind, "dropout", members, said, advice) for kind, said, advice in faults]
+    tried = attempt(on_rank, setting, members)
+    if tried.findings:
+        return tried.findings
+    outputs, next_draws = zip(*tried.results)
+    faults = itertools.islice(_faults(outputs[0], next_draws), 1)
+    return [fault.at("dropout", members) for fault in faults]
 
 
 def _transparent_mlp() -> DropoutMLP:
@@ -60,40 +51,43 @@ def _transparent_mlp() -> DropoutMLP:
     return mlp
 
 
-def _faults(observed: Sequence[_Seen]) -> Iterator[tuple[str, str, str]]:
-    """Kinds, evidence and advice. Each test relies on those before it."""
-    assert observed[0].output is not None
-    y = observed[0].output * (1 - OUTER_P)  # [step, token, feature]
+def _faults(output: Tensor, next_draws: Sequence[float]) -> Iterator[Explanation]:
+    """`next_draws` are each rank's, from its default generator. Each test relies on those before."""
+    y = output * (1 - OUTER_P)  # [step, token, feature]
     hidden = F.gelu(y.new_ones(())) / (1 - INNER_P)
     outer, inner = y == 0, y.isclose(y.new_ones(()))  # dropped. The outer hides the inner
     if not (outer | inner | y.isclose(1 + hidden)).all():
-        yield "wrong_output", "the output has values that no pair of masks gives.", _KEEP_BOTH
+        yield Explanation(UNKNOWN, "the output has values that no pair of masks gives.", _KEEP_BOTH)
     for name, dropped, p in ("outer", outer.flatten(), OUTER_P), ("inner", inner[~outer], INNER_P):
         rate = dropped.double().mean().item()
         if abs(rate - p) > _DEVIATIONS * math.sqrt(p * (1 - p) / len(dropped)):
-            yield "wrong_output", f"`{name}` drops {rate:.0%} where p is {p}.", _KEEP_BOTH
+            cause = "dropout_wrong_probability" if rate else "dropout_missing"
+            yield Explanation(cause, f"`{name}` drops {rate:.0%} where p is {p}.", _KEEP_BOTH)
 
-    pieces = zip(inner[0].chunk(len(observed), -1), outer[0].chunk(len(observed), -1))
+    pieces = zip(inner[0].chunk(len(next_draws), -1), outer[0].chunk(len(next_draws), -1))
     if any(_alike(*one, *other) for one, other in itertools.combinations(pieces, 2)):
-        yield (
-            "identical_masks",
+        yield Explanation(
+            "dropout_same_on_shards",
             "the ranks use the same `inner` mask on different hidden features.",
             "The script seeds every rank's default generator alike, so a plain nn.Dropout will not "
             "do for a sharded tensor. It needs a stream that differs between the ranks.",
+            "identical_masks",
         )
     if outer[0].equal(outer[1]) or _alike(inner[0], outer[0], inner[1], outer[1]):
-        yield (
-            "identical_masks",
+        yield Explanation(
+            "dropout_same_every_step",
             "two forward passes use the same mask.",
             "A stream that is made or seeded in `forward` starts again at every step, so the same "
             "places are always dropped. Make it once, in `__init__`.",
+            "identical_masks",
         )
-    if len({seen.next_draw for seen in observed}) > 1:
-        yield (
-            "replicas_differ",
+    if len(set(next_draws)) > 1:
+        yield Explanation(
+            "default_rng_differs_on_replicas",
             "the masks are right, but the ranks' default generators no longer agree.",
             "The training loop draws its batches from that generator, so the ranks would get "
             "different batches (lesson 04). Keep what differs by rank in a stream of its own.",
+            "replicas_differ",
         )
 
 

@@ -10,29 +10,35 @@ from torch import Tensor
 
 from mplearn.checking import Budget, Case
 from mplearn.checking.comparing import Setting
+from mplearn.checking.report import Explanation
 from mplearn.course.exercise import GROUPS, FunctionCase, random_tensor
 from mplearn.course.exercises import off_limits
 
 _FEATURES, _HEAD_WIDTH = 13, 5
 _HEADS = (6, 6), (12, 4), (24, 8), (18, 6)  # query and key heads, for each of GROUPS
 
-_STILL_INTERLEAVED = (
+_STILL_INTERLEAVED = Explanation(
+    "fused_matrix_not_regrouped",
     "has the right heads, still interleaved.",
     "`forward` will split it into all the queries, then the keys, then the values. Regroup it.",
 )
-_TAKEN_AS_SECTIONS = (
+_TAKEN_AS_SECTIONS = Explanation(
+    "fused_matrix_wrong_layout",
     "is cut as if all the queries came first in the checkpoint.",
     "That is the lesson's layout. Here each key head's queries, key and value lie together.",
 )
-_ONE_BLOCK = (
+_ONE_BLOCK = Explanation(
+    "fused_matrix_cut_as_block",
     "is regrouped, and then cut as one block.",
     "Rank 0 gets only queries. Take this rank's share of Q, of K and of V, and join those.",
 )
-_ROWS_NOT_HEADS = (
+_ROWS_NOT_HEADS = Explanation(
+    "fused_matrix_cut_by_rows",
     "takes every third row as a query.",
     f"It is whole heads that alternate, and a head has several rows ({_HEAD_WIDTH} here).",
 )
-_QUERIES_OUT_OF_ORDER = (
+_QUERIES_OUT_OF_ORDER = Explanation(
+    "query_heads_reordered",
     "has this rank's query heads out of order.",
     "Attention pairs neighbouring query heads with one key head, so those that share a key head "
     "must stay side by side.",
@@ -63,7 +69,7 @@ def load_fused_qkv(answer: Any, setting: Setting) -> Iterator[Case]:
         )
 
 
-def _rows(heads: int, key_heads: int, ranks: int) -> tuple[Tensor, dict[tuple[str, str], Tensor]]:
+def _rows(heads: int, key_heads: int, ranks: int) -> tuple[Tensor, dict[Explanation, Tensor]]:
     """Row numbers, as [rank, row]: the right ones, and those of each known mistake."""
     sharing = heads // key_heads
     rows = torch.arange((heads + 2 * key_heads) * _HEAD_WIDTH)

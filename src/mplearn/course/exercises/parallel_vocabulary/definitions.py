@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mplearn.checking import Budget, Case, Finding, Indexed
 from mplearn.checking.comparing import Experiment, Setting
-from mplearn.course.advice import used_a_calls_result, with_fix
+from mplearn.course.advice import Advice, Fix, raised, used_a_calls_result
 from mplearn.course.exercise import (
     ELEMENT,
     GROUPS,
@@ -38,6 +38,7 @@ _VOCAB, _WIDTH, _BATCH, _SEQUENCE = 37, 7, 5, 13  # 37 leaves one over on 2, 3 a
 _TOKENS = _BATCH * _SEQUENCE
 _NUMBERS_A_TOKEN = 5  # four are needed, which leaves room for gathering one of them
 _TIGHT, _LOOSE = 0.5, 1e4  # limits on the norm that it does and does not exceed
+_LOCAL_STATISTICS = "local_softmax_max", "local_softmax_sum", "local_label_smoothing"
 _NOTHING_TO_CLIP = "under the limit"
 
 
@@ -116,83 +117,84 @@ def _clip_on_one_device(limit: float, module: Any) -> None:
     torch.nn.utils.clip_grad_norm_(module.parameters(), limit)
 
 
-def _out_of_range(lead: Finding) -> bool:
-    return lead.kind == "exception" and any(
-        words in lead.advice for words in ("out of range", "out of bounds")
-    )
-
-
-def _embedding_mistake(case: Case, lead: Finding) -> str | None:
-    if _out_of_range(lead):
-        return with_fix(
-            lead,
+def _embedding_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
+    if raised(lead, "out of range", "out of bounds"):
+        yield Fix(
             "A rank has fewer rows than there are tokens, and not every rank has as many. Turn each "
             "token into its row, and give the other ranks' tokens a row that exists.",
+            cause="token_outside_shard",
         )
-    if lead.tensor == "output" and "wrong shape" not in lead.evidence:
+    if lead.tensor == "output" and lead.cause not in ("wrong_shape", "missing_output"):
         if not any(case.trace.select(phase="forward")):
-            return "Forward sends nothing, so a rank sees only its own tokens' vectors. Sum them."
-        return (
+            yield Advice(
+                "Forward sends nothing, so a rank sees only its own tokens' vectors. Sum them.",
+                cause="output_not_summed",
+            )
+        yield Advice(
             "Check three things: that rank r keeps rows r, r + n, r + 2n and so on; that the other "
             "ranks' tokens get zeros, and not some row's vector; and that the sum comes before tanh."
         )
     if lead.tensor.endswith(".grad") and not any(case.trace.select(phase="backward")):
-        return (
+        yield Advice(
             "Forward is right, but backward sends nothing. The head is a column layer, so each rank "
-            "finds only one term of its input's gradient. The lookup needs their sum."
+            "finds only one term of its input's gradient. The lookup needs their sum.",
+            cause="input_gradient_not_summed",
         )
     if lead.kind == "unowned_parameter":
-        return f"{_VOCAB} tokens do not divide among the ranks. Some ranks need one more row."
-    return None
+        yield Advice(
+            f"{_VOCAB} tokens do not divide among the ranks. Some ranks need one more row."
+        )
 
 
-def _loss_mistake(case: Case, lead: Finding) -> str | None:
-    if _out_of_range(lead):
-        return with_fix(
-            lead,
+def _loss_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
+    if raised(lead, "out of range", "out of bounds"):
+        yield Fix(
             "A target may be another rank's, or -100. Subtract this rank's first token, and give "
             "those that then fall outside its columns a column that exists.",
+            cause="token_outside_shard",
         )
     if lead.kind == "too_much_communication" and lead.tensor == "sent forward":
-        return f"{lead.advice}\nSum over this rank's tokens first, and send only those sums."
-    if lead.tensor == "output" and "local vocabulary" not in lead.evidence:
+        yield Advice(f"{lead.advice}\nSum over this rank's tokens first, and send only those sums.")
+    if lead.tensor == "output" and lead.cause not in _LOCAL_STATISTICS:
         if any(word in lead.evidence.lower() for word in ("nan", "inf", "finite")):
-            return (
+            yield Advice(
                 "Some logits are near 1,000 and some near -1,000, where exp gives inf and 0. "
-                "Subtract each position's largest logit, over all the ranks, before you take it."
+                "Subtract each position's largest logit, over all the ranks, before you take it.",
+                cause="softmax_overflow",
             )
         if case.label.endswith("smoothing 0"):
-            return (
+            yield Advice(
                 "This case has no smoothing. Check that ignored targets add nothing, and are not "
                 "counted in the mean; and that this rank's first token comes from `shard_sizes`."
             )
-        return (
+        yield Advice(
             "It is right without smoothing. The mean logit is a sum over all the ranks, divided by "
             "`vocab`: the shards differ in size, so the mean of their means is not it."
         )
     if lead.tensor != "output" and lead.kind in ("wrong_gradient", "missing_gradient"):
-        return (
+        yield Advice(
             "The loss is right, and its gradient is not. It should be the softmax, minus the smoothed "
             "target, over the number of targets that count, and zero for the others. If you rely on "
             "autograd, remember that it does not see `dist.all_reduce`: detach the maximum."
         )
-    return None
 
 
-def _clipping_mistake(case: Case, lead: Finding) -> str | None:
-    if lead.kind == "exception" and "NoneType" in lead.advice:
-        return with_fix(
-            lead,
+def _clipping_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
+    if raised(lead, "NoneType"):
+        yield Fix(
             "A frozen parameter's `.grad` is None: leave it out. And `dist.all_reduce` works in "
-            "place, and returns None.",
+            "place, and returns None."
         )
     if case.label.endswith(_NOTHING_TO_CLIP):
-        return (
-            "Here the norm is under `max_norm`, so nothing may change. Never scale by more than 1."
+        yield Advice(
+            "Here the norm is under `max_norm`, so nothing may change. Never scale by more than 1.",
+            cause="clip_scales_up",
         )
     if lead.tensor == "sent step":
-        return f"{lead.advice}\nAdd up this rank's squares first, and send their total once."
-    return None
+        yield Advice(
+            f"{lead.advice}\nAdd up this rank's squares first, and send their total once.",
+            cause="collective_per_tensor",
+        )
 
 
 EXERCISES = [

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mplearn.checking.report import InterfaceError
+from mplearn.course.exercise import a_tensor
 from mplearn.parallel import copy_to_group, reduce_from_group, take_shard
 
 
@@ -52,12 +52,8 @@ class ShardedClassifier(nn.Module):
         self.arguments = full.head.out_features, full.smoothing, group
 
     def forward(self, targets: Tensor) -> Tensor:
-        loss = self.loss(F.linear(self.x, self.weight) + self.shift, targets, *self.arguments)
-        if not isinstance(loss, Tensor):
-            raise InterfaceError(
-                f"The function must return a tensor, but it returned {loss!r:.60}."
-            )
-        return loss
+        logits = F.linear(self.x, self.weight) + self.shift
+        return a_tensor(self.loss(logits, targets, *self.arguments))
 
 
 def block(width: int, hidden: int) -> nn.Sequential:

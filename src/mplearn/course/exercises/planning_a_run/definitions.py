@@ -7,17 +7,15 @@ import functools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 from types import SimpleNamespace as Sizes
 from typing import Any
 
-from mplearn.checking import Budget, Case, Finding
+from mplearn.checking import Case, Finding
 from mplearn.checking.comparing import Setting
-from mplearn.checking.judging import budgets
-from mplearn.checking.report import InterfaceError
-from mplearn.checking.running.ranks import Observation, watching
-from mplearn.course.exercise import Exercise
+from mplearn.checking.report import UNKNOWN, Explanation, InterfaceError
+from mplearn.course.exercise import Exercise, attempt
 from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.planning_a_run import formulas
 from mplearn.layout import divisors
@@ -26,6 +24,11 @@ from mplearn.planning.shapes import PRESETS
 
 _LESSON = "15_planning_a_run"
 _OFF_LIMITS = *off_limits.PLANNER, formulas.__name__
+_CAUSES = {  # of any formula
+    "formula_in_gigabytes": "Give bytes, not GB.",
+    "formula_halved": "That is half. Does each number take 2 bytes, and is each call counted?",
+    UNKNOWN: "Work this case out by hand, one tensor or call at a time.",
+}
 _TOLERANCE = 0.005
 TRIALS, MARGIN = 8, 0.05
 
@@ -41,26 +44,10 @@ _FIELDS = "dp", "tp", "pp", "cp", "zero", "microbatch", "microbatches", "chunks"
 _MODEL_FIELDS = "layers", "hidden", "heads", "key_heads", "mlp_hidden", "vocab", "seq"
 
 
-@dataclass
-class _Answer(Observation):
-    result: Any = None
-
-
 def _asked(setting: Setting, call: Callable[[], Any]) -> tuple[Any, list[Finding]]:
     """What `call` returns, and any reason not to look at that."""
-
-    def ask() -> Observation:
-        seen = _Answer(0)
-        with watching(_OFF_LIMITS, seen.borrowed):
-            seen.result = call()
-        return seen
-
-    # Nothing here communicates, so no backend could make a difference.
-    seen, trace, findings = replace(setting, backend="sim", share_gpu=False).observe(ask, (0,))
-    if not seen:
-        return None, findings
-    assert isinstance(seen[0], _Answer)
-    return seen[0].result, [*findings, *budgets.overspending(trace, seen, Budget())]
+    tried = attempt(lambda _: call(), setting.simulated(), off_limits=_OFF_LIMITS)
+    return next(iter(tried.results), None), [*tried.findings, *tried.overspent]
 
 
 def _formula_cases(
@@ -92,22 +79,21 @@ def _judged(
 ) -> Iterator[Finding]:
     if not isinstance(result, Mapping) or not all(isinstance(result.get(k), Real) for k in slips):
         advice = f"Return a number of bytes for each of {list(slips)}, not {result!r:.80}."
-        yield Finding("interface", "result", (), "not a dict of numbers.", advice)
+        yield Finding(
+            "interface", "result", (), "not a dict of numbers.", advice, cause="wrong_return_type"
+        )
         return
     for name, expected in formula(model, layout).items():
         near = functools.partial(math.isclose, result[name], rel_tol=_TOLERANCE)
         if near(expected):
             continue
-        known = {advice: formula(model, layout, slip)[name] for slip, advice in slips[name].items()}
-        known["Give bytes, not GB."] = expected / 1e9
-        known["That is half. Does each number take 2 bytes, and is each call counted?"] = (
-            expected / 2
-        )
-        usual = "Work this case out by hand, one tensor or call at a time."
-        advice = next((advice for advice, value in known.items() if near(value)), usual)
+        known = {cause: formula(model, layout, cause)[name] for cause in slips[name]}
+        known |= {"formula_in_gigabytes": expected / 1e9, "formula_halved": expected / 2}
+        cause = next((cause for cause, value in known.items() if near(value)), UNKNOWN)
+        advice = {**slips[name], **_CAUSES}[cause]
         evidence = f"{float(result[name]):,.0f} bytes, not {expected:,.0f}."
         given = ", ".join(f"{key}={value}" for key, value in (vars(model) | vars(layout)).items())
-        yield Finding("wrong_output", name, (), evidence, f"{advice}\nThe case: {given}.")
+        yield Explanation(cause, evidence, f"{advice}\nThe case: {given}.").at(name)
 
 
 @dataclass(frozen=True)
@@ -153,7 +139,10 @@ def _choosing(answer: Any, cluster: _Cluster) -> Callable[[], Any]:
 
         def trial(tp: int, pp: int) -> float | None:
             if (tp, pp) not in outcomes:
-                raise InterfaceError(f"trial({tp}, {pp}) is not a possible layout: {_ALLOWED}")
+                raise InterfaceError(
+                    f"trial({tp}, {pp}) is not a possible layout: {_ALLOWED}",
+                    cause="layout_impossible",
+                )
             tried.append((tp, pp))
             seconds, fits, _ = outcomes[tp, pp]
             return seconds if fits else None
@@ -177,7 +166,9 @@ def _choose_layout(answer: Any, setting: Setting) -> Iterator[Case]:
         if trials > TRIALS:
             advice = "Rule layouts out by arithmetic first: those that cannot fit need no trial."
             evidence = f"{trials} layouts tried, and {TRIALS} are allowed."
-            findings.append(Finding("too_slow", "trials", (), evidence, advice))
+            findings.append(
+                Finding("too_slow", "trials", (), evidence, advice, cause="search_too_slow")
+            )
         yield Case(label, findings, ["layout"], [("trials", f"{trials} of {TRIALS}")])
 
 
@@ -186,7 +177,9 @@ def _judged_layout(chosen: Any, cluster: _Cluster) -> Finding | None:
     is_pair = isinstance(chosen, tuple | list) and all(isinstance(n, Real) for n in chosen)
     if not is_pair or tuple(chosen) not in outcomes:
         advice = f"Return the pair (tp, pp), not {chosen!r:.60}: {_ALLOWED}"
-        return Finding("interface", "layout", (), "not a possible layout.", advice)
+        return Finding(
+            "interface", "layout", (), "not a possible layout.", advice, cause="layout_impossible"
+        )
     (tp, pp), (seconds, fits, size) = chosen, outcomes[tuple(chosen)]
     if not fits:
         advice = (
@@ -194,23 +187,29 @@ def _judged_layout(chosen: Any, cluster: _Cluster) -> Finding | None:
             "save trials, but cannot rule one in: it leaves out the loss and the working tensors."
         )
         evidence = f"tp={tp}, pp={pp} needs {size / 1e9:.1f} GB."
-        return Finding("too_much_memory", "layout", (), evidence, advice)
+        return Finding(
+            "too_much_memory", "layout", (), evidence, advice, cause="layout_out_of_memory"
+        )
     least, (best_tp, best_pp) = min((one[0], key) for key, one in outcomes.items() if one[1])
     if seconds <= (1 + MARGIN) * least:
         return None
     microbatches = cluster.batch * tp * pp // cluster.gpus
     if tp > cluster.gpus_per_node:
+        cause = "tp_spans_nodes"
         advice = f"Its tensor group spans nodes: here each has {cluster.gpus_per_node} GPUs."
     elif pp > best_pp and (pp - 1) / microbatches > MARGIN:
+        cause = "pp_too_large"
         advice = f"Its bubble is large: {pp} stages share {microbatches} microbatches."
     elif tp > best_tp:
+        cause = "tp_too_large"
         advice = (
             "Fewer tensor ranks would do. Each one more makes matrices smaller and waits longer."
         )
     else:
+        cause = "dp_too_large"
         advice = "It has too many replicas, so summing the gradients takes too much of the step."
     evidence = f"tp={tp}, pp={pp} is {seconds / least - 1:.0%} slower than the best."
-    return Finding("too_slow", "layout", (), evidence, advice)
+    return Finding("too_slow", "layout", (), evidence, advice, cause=cause)
 
 
 EXERCISES = [

@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from mplearn.checking import Budget, Case, Finding
+from mplearn.checking import Case, Finding
 from mplearn.checking.comparing import Setting
-from mplearn.checking.judging import budgets
-from mplearn.checking.report import InterfaceError
-from mplearn.checking.running.ranks import Observation, watching
-from mplearn.course.exercise import Exercise
+from mplearn.checking.report import UNKNOWN, InterfaceError
+from mplearn.course.advice import Advice
+from mplearn.course.exercise import Exercise, attempt
 from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.shrinking_the_bubble.split_stage import split_stage_cases
 from mplearn.parallel.pipeline import Schedule, Timing, time_schedule
-from mplearn.tracing import Trace
 from mplearn.training.schedule_trial import train_with
 
 _LESSON = "09_shrinking_the_bubble"
 _STEP_TIME = 3  # F + B + W, each of which takes 1
 _SLACK = 1e-9
-
-
-@dataclass
-class _Written(Observation):
-    schedule: Schedule | None = None
+_CAUSE_OF = {  # by a problem's kind
+    "missing": "action_missing",
+    "misplaced": "wrong_stage_placement",
+    "doubled": "action_repeated",
+    "order": "action_too_early",
+    "cycle": "schedule_cycle",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,21 +40,18 @@ class _ScheduleCase:
     may_split: bool
     most_idle: float  # within the longest span
     most_held: float
-    advise_on_idling: Callable[[Timing], str]
+    advise_on_idling: Callable[[Timing], Advice]
     memory_advice: str
     order_advice: str = ""
     off_limits: Collection[str] = ()
 
     def run(self, setting: Setting) -> Case:
-        # On a rank, where an endless loop is stopped and an error is shown with its line.
-        simulated = replace(setting, backend="sim", share_gpu=False)
-        seen, _, findings = simulated.observe(self._on_rank, (0,))
-        if not seen:
-            return Case(self.label, findings)
-        assert isinstance(seen[0], _Written) and seen[0].schedule is not None
-        timing = time_schedule(seen[0].schedule, partial=True)
-        findings += budgets.overspending(Trace(), seen, Budget())
-        findings += [*self._wrong_form(timing.schedule), *self._problems(timing)][:1]
+        tried = attempt(lambda _: self.write(), setting.simulated(), off_limits=self.off_limits)
+        if not tried.results:
+            return Case(self.label, tried.findings)
+        timing = time_schedule(tried.results[0], partial=True)
+        faults = [*self._wrong_form(timing.schedule), *self._problems(timing)]
+        findings = [*tried.findings, *tried.overspent, *faults[:1]]
         if findings:
             return Case(self.label, findings)
 
@@ -69,26 +66,29 @@ class _ScheduleCase:
         held = f"{peaks[rank]:.3g} microbatches on rank {rank} (budget {self.most_held:.3g})"
         if peaks[rank] > self.most_held + _SLACK:
             findings.append(
-                Finding("too_much_memory", "peak held", (rank,), f"{held}.", self.memory_advice)
+                Finding(
+                    "too_much_memory",
+                    "peak held",
+                    (rank,),
+                    f"{held}.",
+                    self.memory_advice,
+                    cause="too_many_in_flight",
+                )
             )
         if idle > self.most_idle + _SLACK:
             advice = self.advise_on_idling(timing)
-            findings.append(Finding("too_much_idling", "bubble", (), f"{bubble}.", advice))
+            findings.append(advice.on(Finding("too_much_idling", "bubble", (), f"{bubble}.", "")))
         costs = [("bubble", bubble), ("peak held", held)]
         return Case(self.label, findings, ["order", "gradients"], costs)
 
-    def _on_rank(self) -> _Written:
-        seen = _Written(0)
-        with watching(self.off_limits, seen.borrowed):
-            seen.schedule = self.write()
-        return seen
-
     def _wrong_form(self, schedule: Schedule) -> Iterator[Finding]:
-        def finding(evidence: str, advice: str) -> Finding:
-            return Finding("wrong_order", "order", (), evidence, advice)
+        def finding(evidence: str, advice: str, cause: str) -> Finding:
+            return Finding("wrong_order", "order", (), evidence, advice, cause=cause)
 
         if schedule.ranks != (ranks := max(self.placement) + 1):
-            yield finding(f"has {schedule.ranks} ranks.", f"It must have {ranks}.")
+            yield finding(
+                f"has {schedule.ranks} ranks.", f"It must have {ranks}.", cause="wrong_stage_count"
+            )
         for rank, row in enumerate(schedule.steps):
             found = sorted({step.stage for step in row})
             wanted = [stage for stage, home in enumerate(self.placement) if home == rank]
@@ -99,19 +99,32 @@ class _ScheduleCase:
                 advice += "whole model, and not the chunk's number on its rank."
                 if len(wanted) == 1:
                     advice = "Here each rank has one stage, the one with its own number."
-                yield finding(f"gives rank {rank} the stages {found}, not {wanted}.", advice)
+                yield finding(
+                    f"gives rank {rank} the stages {found}, not {wanted}.",
+                    advice,
+                    cause="wrong_stage_placement",
+                )
         if schedule.microbatches != self.microbatches:
             advice = f"They must be numbered from 0 to {self.microbatches - 1}, in every stage."
-            yield finding(f"ends at microbatch {schedule.microbatches - 1}.", advice)
+            yield finding(
+                f"ends at microbatch {schedule.microbatches - 1}.",
+                advice,
+                cause="wrong_microbatch_count",
+            )
         if not self.may_split and any(s.kind in ("B", "W") for row in schedule.steps for s in row):
-            yield finding("has B or W steps.", 'Keep backward whole here: its kind is "BW".')
+            yield finding(
+                "has B or W steps.",
+                'Keep backward whole here: its kind is "BW".',
+                cause="split_backward_not_allowed",
+            )
 
     def _problems(self, timing: Timing) -> Iterator[Finding]:
         for problem in timing.problems:
             ranks = tuple(rank for rank in problem.ranks if rank is not None)
             kind = "deadlock" if problem.kind == "cycle" else "wrong_order"
             advice = f"{problem}\n{self.order_advice * (problem.kind in ('cycle', 'order'))}"
-            yield Finding(kind, "order", ranks, "cannot run.", advice.strip())
+            cause = _CAUSE_OF.get(problem.kind, UNKNOWN)
+            yield Finding(kind, "order", ranks, "cannot run.", advice.strip(), cause=cause)
 
 
 def _idle_time(timing: Timing) -> float:
@@ -119,8 +132,8 @@ def _idle_time(timing: Timing) -> float:
     return round(idle, 9) + 0.0  # which turns −0 into 0
 
 
-def _advise_on_interleaving(_timing: Timing) -> str:
-    return (
+def _advise_on_interleaving(_timing: Timing) -> Advice:
+    return Advice(
         "A round must have p microbatches, to keep a rank busy until the first is back for its next "
         "chunk. And each rank needs a longer warm-up than the next, as in 1F1B. Draw your schedule "
         "with `draw_schedule`, beside the lesson's picture."
@@ -168,15 +181,14 @@ def _interleaved_order(answer: Any, setting: Setting) -> Iterator[Case]:
         ).run(setting)
 
 
-def _advise_on_filling(timing: Timing) -> str:
+def _advise_on_filling(timing: Timing) -> Advice:
     if any(step.kind == "BW" for row in timing.schedule.steps for step in row):
         fix = "A BW passes its gradient on later than a B would. Split them."
-    else:
-        fix = (
-            "Either that rank takes something else in the gap, or the step that it waits for comes "
-            "sooner. Which of the steps before that one does nobody wait for?"
-        )
-    return f"{_first_wait(timing)} {fix}"
+        return Advice(f"{_first_wait(timing)} {fix}", cause="backward_not_split")
+    return Advice(
+        f"{_first_wait(timing)} Either that rank takes something else in the gap, or the step that "
+        "it waits for comes sooner. Which of the steps before that one does nobody wait for?"
+    )
 
 
 def _beat_the_bubble(answer: Any, setting: Setting) -> Iterator[Case]:
@@ -206,7 +218,19 @@ def _beat_the_bubble(answer: Any, setting: Setting) -> Iterator[Case]:
             "The editor forgets your work when the kernel stops, so this could not be graded later. "
             "Paste the editor's text into `Schedule.parse`."
         )
-        yield Case(case.label, [Finding("interface", "answer", (), "reads the editor.", advice)])
+        yield Case(
+            case.label,
+            [
+                Finding(
+                    "interface",
+                    "answer",
+                    (),
+                    "reads the editor.",
+                    advice,
+                    cause="answer_reads_editor",
+                )
+            ],
+        )
     else:
         yield case.run(setting)
 

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mplearn.checking import Budget, Case, Finding
+from mplearn.checking import Case, Finding
 from mplearn.checking.comparing import Setting
-from mplearn.checking.judging import budgets
-from mplearn.checking.report import InterfaceError
-from mplearn.checking.running.ranks import Observation, watching
-from mplearn.course.exercise import ELEMENT, random_tensor
+from mplearn.checking.report import UNKNOWN, Explanation, InterfaceError
+from mplearn.course.exercise import ELEMENT, attempt, random_tensor
 from mplearn.course.exercises import off_limits
 from mplearn.launch import device
 from mplearn.models import GatedMLP
 from mplearn.parallel.pipeline import Schedule, Step
 from mplearn.performance.meter import current_meter, uncounted
-from mplearn.tracing import Trace
 
 _FEATURES, _HIDDEN = 13, 23
 _TOKENS = (11, 17, 7)  # by microbatch
@@ -43,33 +41,27 @@ class _After(NamedTuple):
 
 
 @dataclass
-class _Log(Observation):
-    after: list[_After] = field(default_factory=list)
-
-
-@dataclass
-class _Trial:
+class _SplitRun:
     answer: Any
     mlp: GatedMLP
     steps: tuple[Step, ...]
     given: dict[str, tuple[Tensor, ...]]  # by kind and microbatch: F's x, and B's ∇y
 
-    def __call__(self) -> _Log:
+    def __call__(self, _group: object) -> list[_After]:
         torch.set_default_dtype(torch.float64)
-        log, mlp = _Log(0), self.mlp.to(device())
+        log, mlp = [], self.mlp.to(device())
         for parameter in mlp.parameters():
             parameter.grad = torch.zeros_like(parameter)
-        with watching(off_limits.SPLIT_BACKWARD, log.borrowed):
-            stage = self.answer(mlp)
-            _, baseline = _read_meter()
-            for step in self.steps:
-                before, _ = _read_meter()
-                result = self._take(stage, step)
-                flops, live = _read_meter()
-                with uncounted():
-                    gradients = {name: _gradient_of(p) for name, p in mlp.named_parameters()}
-                products = (flops - before) / (2 * _TOKENS[step.microbatch] * _FEATURES * _HIDDEN)
-                log.after.append(_After(step, result, gradients, products, live - baseline))
+        stage = self.answer(mlp)
+        _, baseline = _read_meter()
+        for step in self.steps:
+            before, _ = _read_meter()
+            result = self._take(stage, step)
+            flops, live = _read_meter()
+            with uncounted():
+                gradients = {name: _gradient_of(p) for name, p in mlp.named_parameters()}
+            products = (flops - before) / (2 * _TOKENS[step.microbatch] * _FEATURES * _HIDDEN)
+            log.append(_After(step, result, gradients, products, live - baseline))
         return log
 
     def _take(self, stage: Any, step: Step) -> Tensor | None:
@@ -77,7 +69,9 @@ class _Trial:
         kind, _, i = step
         method = getattr(stage, _METHODS[kind], None)
         if method is None:
-            raise InterfaceError(f"The class needs a method called {_METHODS[kind]}.")
+            raise InterfaceError(
+                f"The class needs a method called {_METHODS[kind]}.", cause="missing_method"
+            )
         if kind == "W":
             method(i)
             return None
@@ -111,25 +105,23 @@ def split_stage_cases(answer: Any, setting: Setting) -> Iterator[Case]:
     given = {"F": x.split(list(_TOKENS)), "B": grad_y.split(list(_TOKENS))}
     expected = [_on_one_device(mlp, *pair) for pair in zip(*given.values())]
     checked = [*_RESULTS.values(), *(f"{name}.grad" for name, _ in mlp.named_parameters())]
-    simulated = replace(setting, backend="sim", share_gpu=False)  # only it has meters
-
     for order in _ORDERS:
-        trial = _Trial(answer, copy.deepcopy(mlp), Schedule.parse(order).steps[0], given)
-        label = f"the steps {order}"
-        metered, _, findings = simulated.observe(trial, (0,), measure=True)
-        seen = metered
-        if metered and setting.backend != "sim":
-            seen, _, findings = setting.observe(trial, (0,))
-        if not seen:
-            yield Case(label, findings)
+        trial = _SplitRun(answer, copy.deepcopy(mlp), Schedule.parse(order).steps[0], given)
+        run, label = (
+            partial(attempt, trial, off_limits=off_limits.SPLIT_BACKWARD),
+            f"the steps {order}",
+        )
+        tried = metered = run(setting.simulated(), measure=True)  # only the simulator has meters
+        if metered.results and setting.backend != "sim":
+            tried = run(setting)
+        if not tried.results:
+            yield Case(label, tried.findings)
             return
-        log, costs = seen[0], metered[0]
-        assert isinstance(log, _Log) and isinstance(costs, _Log)
-        findings += budgets.overspending(Trace(), seen, Budget())
-        findings += _wrong_results(log.after, expected)
-        findings += _wrong_gradients(log.after, expected)
-        findings += [*_extra_work(costs.after)][:1] + [*_extra_memory(costs.after)][:1]
-        yield Case(label, findings, checked, _cost_rows(costs.after))
+        (log,), (costs,) = tried.results, metered.results
+        findings = [*tried.findings, *tried.overspent]
+        findings += [*_wrong_results(log, expected), *_wrong_gradients(log, expected)]
+        findings += [*_extra_work(costs)][:1] + [*_extra_memory(costs)][:1]
+        yield Case(label, findings, checked, _cost_rows(costs))
 
 
 def _on_one_device(mlp: GatedMLP, x: Tensor, grad_y: Tensor) -> dict[str, Tensor]:
@@ -173,35 +165,51 @@ def _wrong_gradients(log: list[_After], expected: list[dict[str, Tensor]]) -> It
             taken[step.kind].append(terms[step.microbatch])
             is_due = name in _WEIGHTS or after is log[-1]  # a bias may have its gradient from B on
             if is_due and not _is_sum(found, taken["W"]):
-                kind, evidence, advice = _explain(step, found, taken, name in _WEIGHTS)
-                yield Finding(kind, f"{name}.grad", (0,), evidence, advice)
+                yield _explain(step, found, taken, name in _WEIGHTS).at(f"{name}.grad", (0,))
                 break
 
 
 def _explain(
     step: Step, found: Tensor, taken: dict[str, list[Tensor]], is_weight: bool
-) -> tuple[str, str, str]:
+) -> Explanation:
     """`taken[kind]` has the gradients of the microbatches that have had that kind of step."""
     if step.kind != "W":
         advice = (
             "That is W's work, done while the stage before waits. `.backward()` fills every "
             "`.grad`; `torch.autograd.grad` finds only the gradients that you ask for."
         )
-        return "wrong_order", f"changes already in {_name(step)}.", advice
+        return Explanation(
+            "weight_gradient_computed_early",
+            f"changes already in {_name(step)}.",
+            advice,
+            "wrong_order",
+        )
     if _is_sum(found, []):
         advice = "Nothing was added to it. Each layer's weight and bias need their gradients."
-        return "missing_gradient", f"still zero after {_name(step)}.", advice
+        return Explanation(
+            "action_missing", f"still zero after {_name(step)}.", advice, "missing_gradient"
+        )
     if len(taken["W"]) > 1 and (_is_sum(found, taken["W"][-1:]) or _is_sum(found, taken["B"][-1:])):
         advice = "The microbatches' gradients must add up. Write `+=`, not `=`."
-        return "wrong_gradient", f"has only one microbatch's part after {_name(step)}.", advice
+        return Explanation(
+            "accumulated_gradient_lost",
+            f"has only one microbatch's part after {_name(step)}.",
+            advice,
+            "wrong_gradient",
+        )
     if is_weight and any(_is_sum(found, taken["B"][:k]) for k in range(1, len(taken["B"]) + 1)):
         advice = "The W steps may come in any order, and each must do its own microbatch alone."
-        return "wrong_order", f"gets another microbatch's part in {_name(step)}.", advice
+        return Explanation(
+            "microbatches_mixed_up",
+            f"gets another microbatch's part in {_name(step)}.",
+            advice,
+            "wrong_order",
+        )
     advice = (
         "A layer's weight gradient is the product of its own input and the gradient of its own "
         "output, which for gate is before the silu. The bias's is that gradient, summed over tokens."
     )
-    return "wrong_gradient", f"wrong after {_name(step)}.", advice
+    return Explanation(UNKNOWN, f"wrong after {_name(step)}.", advice, "wrong_gradient")
 
 
 def _extra_work(log: list[_After]) -> Iterator[Finding]:
@@ -210,22 +218,23 @@ def _extra_work(log: list[_After]) -> Iterator[Finding]:
             continue
         total = sum(after.products for after in log if after.step.microbatch == step.microbatch)
         if total > len(_METHODS) * _PRODUCTS + 0.5:
-            kind = "too_much_work"
+            kind, cause = "too_much_work", "work_repeated"
             advice = (
                 "Some work is done twice. A second pass through the graph finds the hidden "
                 "gradient again, and a second forward finds everything again. Let B keep each "
                 "layer's input and its output's gradient: then W is one product a layer."
             )
         elif step.kind == "W":
-            kind, advice = "wrong_order", "This W does work that belongs to another step."
+            kind, cause = "wrong_order", UNKNOWN
+            advice = "This W does work that belongs to another step."
         else:
-            kind = "wrong_order"
+            kind, cause = "wrong_order", "weight_gradient_computed_early"
             advice = (
                 "The weights' gradients are computed early, and only added in W. The stage before "
                 "waits for B, so it is the products themselves that must move to W."
             )
         evidence = f"{_name(step)} makes {products:.3g} (budget {_PRODUCTS})."
-        yield Finding(kind, "matrix products", (0,), evidence, advice)
+        yield Finding(kind, "matrix products", (0,), evidence, advice, cause=cause)
 
 
 def _budgets(log: list[_After]) -> Iterator[int]:
@@ -251,7 +260,11 @@ def _extra_memory(log: list[_After]) -> Iterator[Finding]:
     for after, budget in zip(log, _budgets(log)):
         if after.held_bytes > budget:
             evidence = f"{after.held_bytes:,} B after {_name(after.step)} (budget {budget:,} B)."
-            yield Finding("too_much_memory", "activations", (0,), evidence, advice[after.step.kind])
+            cause = (
+                "activations_not_freed" if after.step.kind == "W" else "too_much_saved_for_backward"
+            )
+            found = Explanation(cause, evidence, advice[after.step.kind], "too_much_memory")
+            yield found.at("activations", (0,))
 
 
 def _cost_rows(log: list[_After]) -> list[tuple[str, str]]:
