@@ -14,6 +14,9 @@ PIXELS, LABELS = DIGITS.pixels[:30], DIGITS.targets[:30].tolist()
 ROWS = [[*(f"{p:g}" for p in row), str(label)] for row, label in zip(PIXELS.tolist(), LABELS)]
 BYTES = [[*(str(round(240 * float(p))) for p in row[:-1]), row[-1]] for row in ROWS]
 NAMES = [*(f"pixel{i}" for i in range(64)), "label"]
+ONE_HOT = [f"label_{digit}" for digit in range(10)]
+HOT_ROWS = [[*row[:-1], *(int(digit == int(row[-1])) for digit in range(10))] for row in ROWS]
+NOISE = np.random.default_rng(0).integers(0, 256, (30, 64)).tolist()  # no corner is background
 
 
 def text(rows=ROWS, separator=",", cell="{}", end="\n"):
@@ -26,6 +29,10 @@ def label_first(rows):
 
 def indexed(rows, start=0):
     return [[str(start + i), *row] for i, row in enumerate(rows)]
+
+
+def with_fold(label_name):
+    return text([[*NAMES[:-1], label_name, "fold"], *([*row, i % 5] for i, row in enumerate(ROWS))])
 
 
 def changed(line, column, value, rows=ROWS):
@@ -68,6 +75,9 @@ SAME = {
     "pasted": f"```csv\n{text()}```\n",
     "header": text([NAMES, *ROWS]),
     "header like 1x1": text([[*(f"{i // 8}x{i % 8}" for i in range(64)), "label"], *ROWS]),
+    "class_id last": text([[*NAMES[:-1], "class_id"], *ROWS]),
+    "pixels named digit_0": text([[*(f"digit_{i}" for i in range(64)), "label"], *ROWS]),
+    "label of any name": text([[*NAMES[:-1], "outcome"], *ROWS]),
     "pandas header": text([range(65), *ROWS]),
     "pandas index": text([["", *range(64), "label"], *indexed(ROWS)]),
     "label first by its header": text(label_first([NAMES, *ROWS])),
@@ -114,6 +124,17 @@ BAD = {
     "index": (text(indexed(BYTES)), "looks like an index"),
     "index in a short file": (text(indexed(ROWS[:5], 1)), "looks like an index"),
     "column after the label": (text([[*NAMES, "fold"], *([*r, "1"] for r in ROWS)]), "column 65"),
+    "one-hot header": (text([[*NAMES[:-1], *ONE_HOT], *HOT_ROWS]), "column 65 'label_0'"),
+    "one-hot by class": (text([[*NAMES[:-1], *"abcdefghij"], *HOT_ROWS]), "ends with 'i' and 'j'"),
+    "one-hot with no header": (text(HOT_ROWS), "last 10 columns.* one-hot"),
+    "class_id, then fold": (with_fold("class_id"), "column 65 'class_id'"),
+    "TrueLabel, then fold": (with_fold("TrueLabel"), "column 65 'TrueLabel'"),
+    "any name, then fold": (with_fold("outcome"), "ends with 'outcome' and 'fold'"),
+    "blank labels": (text([*row, ""] for row in NOISE), "labels seem to be blank"),
+    "blank labels, not square": (text([*row[:54], ""] for row in NOISE), "labels seem to be blank"),
+    "blank labels first": (text(["", *row] for row in NOISE), "labels seem to be blank"),
+    "blank under a header": (text([NAMES, *([*row, ""] for row in NOISE)]), "seem to be blank"),
+    "some blank labels": (changed(4, 65, ""), "line 4, .* has 64 values"),
     "no label": (text(row[:-1] for row in BYTES), "8×8 pixels with no label"),
     "one class": (text([ROWS[3]] * 4), "every label .* is 3"),
     "numbers that may be a header": ("0,1,2,3,4\n9,0,0,7,1\n", "line 1, .* could be column"),
@@ -163,6 +184,17 @@ def test_the_label_column_can_be_given(read):
     assert len(read(text(label_first(BYTES)), label="last").labels) < 10
     with pytest.raises(UsageError, match="calls column 65 'label'"):
         read(text([NAMES, *ROWS]), label="first")
+
+
+def test_a_spare_separator_is_not_taken_for_blank_labels(read):
+    rows = [[*row[:54], label, ""] for row, label in zip(NOISE, LABELS)]
+    assert read(text(rows)).targets.tolist() == LABELS
+
+
+def test_the_encoding_can_be_given(read):
+    assert read(text().encode("cp500"), encoding="cp500").targets.tolist() == LABELS
+    with pytest.raises(UsageError, match="'klingon' is not a text encoding"):
+        read(text(), encoding="klingon")
 
 
 def test_labels_may_be_any_whole_numbers(read):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+import re
+import statistics
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +20,10 @@ MAX_CLASSES = 1000
 MAX_LABEL = 1_000_000  # well inside what float32 holds exactly
 
 _LABEL_NAMES = {"label", "labels", "class", "target", "digit", "category", "y"}
+# The same words within a name, as in "class_id", "TrueLabel" and "label_0".
+_LABEL_WORD = re.compile(r"(?<![a-z])(label|class|target|digit|category)(e?s|id)?(?![a-z])")
 _INDEX_NAMES = {"", "#", "index", "idx", "id", "row", "unnamed: 0"}
+_ONE_LABEL = "Keep only the pixels and one column of class numbers, and put that last."
 _INSIST = "If the labels really are last, say so with --label last."
 
 
@@ -55,19 +60,22 @@ def load_digits() -> Images:
     return _images(pixels.astype(np.float32), labels, [])
 
 
-def read_images(path: str | os.PathLike[str], label: str | None = None) -> Images:
+def read_images(
+    path: str | os.PathLike[str], label: str | None = None, encoding: str | None = None
+) -> Images:
     """Read a text file with one image on a line: pixels from 0 to 255 or 0 to 1, then its label.
 
     Pixels are divided by the brightest in the file. Labels are any whole numbers. `label` is
     "first" or "last" to say which column has them. By default it is the last, unless the header
-    names the first; a file whose numbers alone suggest otherwise is refused.
+    names the first; a file whose numbers alone suggest otherwise is refused. `encoding` is a
+    codec's name, such as "utf-16", for a file whose encoding is not found by itself.
 
     Raises `UsageError`, in one line that names the file, the line and the fix.
     """
     if label not in (None, "first", "last"):
         raise UsageError(f"label must be 'first', 'last' or None, not {label!r}.")
     try:
-        return _from_table(read_table(path), label)
+        return _from_table(read_table(path, encoding), label)
     except TableError as error:
         raise UsageError(f"{os.fspath(path)}: {error}") from None
 
@@ -79,14 +87,13 @@ def _from_table(table: Table, label: str | None) -> Images:
     if names and names[0] in _INDEX_NAMES and len(columns) > 2:
         notes.append("left out column 1, which the header shows to be an index")
         columns.pop(0)
-    named = [column for column in columns if names and names[column] in _LABEL_NAMES]
+    named = _named_as_labels(table.names, columns) if names else []
     first = label == "first" or (label is None and named == columns[:1])
     label_column = columns[0 if first else -1]
     if stray := [column for column in named if column != label_column]:
         raise TableError(
             f"the header calls column {stray[0] + 1} {table.names[stray[0]]!r}, but the labels "
-            f"would come from column {label_column + 1}. Keep only the pixels and one column of "
-            "labels, and put that last."
+            f"would come from column {label_column + 1}. {_ONE_LABEL}"
         )
     if first and label is None:
         notes.append(f"took the labels from column {label_column + 1}, as the header says")
@@ -94,12 +101,26 @@ def _from_table(table: Table, label: str | None) -> Images:
         _refuse_index(values)
     if label is None and not named:
         _refuse_misplaced_labels(values[:, columns[0] :])
+        _refuse_extra_columns(table.names)
+        _refuse_one_hot(values)
+        _refuse_blank_labels(table)
 
     columns.remove(label_column)
     labels, pixels = values[:, label_column], values.take(columns, axis=1)
     _check_labels(labels, table.lines, label_column)
     _check_pixels(pixels, table.lines, columns)
     return _images(pixels, labels, notes)
+
+
+def _named_as_labels(names: list[str], columns: list[int]) -> list[int]:
+    exactly = [column for column in columns if names[column].lower() in _LABEL_NAMES]
+    loosely = [column for column in columns if _has_label_word(names[column])]
+    are_pixels = 2 * len(loosely) > len(columns)  # as "digit_0" to "digit_63" are
+    return exactly if are_pixels else sorted({*exactly, *loosely})
+
+
+def _has_label_word(name: str) -> bool:
+    return bool(_LABEL_WORD.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
 def _images(pixels: np.ndarray, labels: np.ndarray, notes: list[str]) -> Images:
@@ -128,14 +149,13 @@ def _refuse_misplaced_labels(values: np.ndarray) -> None:
     first, second, last = values[:, 0], values[:, 1], values[:, -1]
     classes = len(np.unique(first))
 
-    def background(column: np.ndarray) -> bool:
-        return bool(np.unique(column, return_counts=True)[1].max() > 0.8 * len(column))
-
     def like_pixels(column: np.ndarray) -> bool:
         many_shades = np.ptp(column) > 2 * np.ptp(first) and len(np.unique(column)) > classes
-        return not _whole(column) or background(column) or bool(many_shades)
+        return not _whole(column) or _is_background(column) or bool(many_shades)
 
-    like_labels = _whole(first) and not background(first) and np.ptp(first) < max(10, 2 * classes)
+    like_labels = (
+        _whole(first) and not _is_background(first) and np.ptp(first) < max(10, 2 * classes)
+    )
     too_bright = first.max() > 2 * values[:, 1:].max()  # for black and white images
     if like_labels and (too_bright or (like_pixels(second) and like_pixels(last))):
         raise TableError(
@@ -150,7 +170,47 @@ def _refuse_misplaced_labels(values: np.ndarray) -> None:
         )
 
 
-def _check_labels(labels: np.ndarray, lines: np.ndarray, column: int) -> None:
+def _refuse_extra_columns(names: list[str]) -> None:
+    """If the pixels' names differ only in their numbers, at most one other name may follow."""
+    stems = [re.sub(r"\d+", "", name) for name in names]
+    pixel = statistics.mode(stems) if stems else None
+    if pixel is not None and 2 * stems.count(pixel) > len(stems) and pixel not in stems[-2:]:
+        raise TableError(
+            f"the header ends with {names[-2]!r} and {names[-1]!r}, and neither is named like the "
+            f"pixels. {_ONE_LABEL} {_INSIST}"
+        )
+
+
+def _refuse_one_hot(values: np.ndarray) -> None:
+    ones = np.zeros(len(values))
+    for classes, column in enumerate(values.T[::-1], 1):
+        ones += column
+        if ones.max() > 1 or column.min() < 0 or not _whole(column):
+            return
+        if ones.min() == 1 and classes > 1 and len(values) >= 10:  # fewer rows could be chance
+            raise TableError(
+                f"each row has one 1 in its last {classes} columns, so they look like one-hot "
+                f"labels. {_ONE_LABEL} {_INSIST}"
+            )
+
+
+def _refuse_blank_labels(table: Table) -> None:
+    """An empty column is usually a spare separator. It is not if the row's last number is a pixel."""
+    if not table.empty_columns:
+        return
+    last, others = table.values[:, -1], table.values[:, :-1]
+    is_named = any(n.lower() in _LABEL_NAMES or _has_label_word(n) for n in table.empty_columns)
+    same_range = others.max() / 2 < last.max() <= others.max() and _whole(others.ravel())
+    fills_a_square = _square(width := table.values.shape[1]) and width >= 64
+    like_a_pixel = fills_a_square or same_range or _is_background(last)
+    if is_named or (like_a_pixel and not _square(width - 1)):
+        raise TableError(
+            f"one column is empty, and the last numbers ({_preview(last)}) look like pixels, so the "
+            f"labels seem to be blank. Write each image's class at the end of its row. {_INSIST}"
+        )
+
+
+def _check_labels(labels: np.ndarray, lines: list[int], column: int) -> None:
     if (bad := np.flatnonzero((labels != labels.round()) | (abs(labels) > MAX_LABEL))).size:
         raise TableError(
             f"line {lines[bad[0]]}, column {column + 1}: the label is {labels[bad[0]]!s}. Write the "
@@ -169,7 +229,7 @@ def _check_labels(labels: np.ndarray, lines: np.ndarray, column: int) -> None:
         )
 
 
-def _check_pixels(pixels: np.ndarray, lines: np.ndarray, columns: list[int]) -> None:
+def _check_pixels(pixels: np.ndarray, lines: list[int], columns: list[int]) -> None:
     def place(row: int, column: int) -> str:
         value = str(pixels[row, column]).removesuffix(".0")
         return f"line {lines[row]}, column {columns[column] + 1}: the pixel is {value}"
@@ -190,6 +250,10 @@ def _check_pixels(pixels: np.ndarray, lines: np.ndarray, columns: list[int]) -> 
             f"{place(row, int(pixels[row].argmax()))}, the row's brightest, but other rows run from 0 "
             f"to {others}. Use one scale for the whole file."
         )
+
+
+def _is_background(column: np.ndarray) -> bool:
+    return bool(np.unique(column, return_counts=True)[1].max() > 0.8 * len(column))
 
 
 def _whole(column: np.ndarray) -> bool:

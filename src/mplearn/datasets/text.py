@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gzip
 import hashlib
 import os
 import re
-import zlib
 
 import torch
 from torch import Tensor
 
-from mplearn.datasets.encodings import NotText, open_encoded
+from mplearn.datasets import decoding
 from mplearn.errors import UsageError
 from mplearn.parallel import RandomStream
 
 VOCAB = 256  # a token is one byte of UTF-8
-MAX_BYTES = 256 * 2**20  # every rank holds the text
 
 
 def default_text() -> bytes:
@@ -32,30 +28,8 @@ def default_text() -> bytes:
     return re.sub(r" *\n\s*", "\n", re.sub(" +", " ", text)).encode()
 
 
-def read_text(path: str | os.PathLike[str]) -> bytes:
-    """The file as UTF-8 with plain line ends, however it was saved."""
-    name = os.fspath(path)
-    try:
-        with contextlib.ExitStack() as files:
-            stream, encoding = open_encoded(path, files)
-            raw = stream.read(MAX_BYTES + 1)
-    except NotText as error:
-        raise UsageError(f"{name} {error}. Give --data a plain text file.") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise UsageError(f"{name}'s gzip data is damaged or cut short. Fetch it again.") from None
-    except OSError as error:
-        raise UsageError(f"{name} cannot be read ({error.strerror}). Check the path.") from None
-    if len(raw) > MAX_BYTES:
-        raise UsageError(f"{name} is over the limit of {MAX_BYTES >> 20} MiB. Use a part of it.")
-    text = raw.decode(encoding, "replace")
-    if encoding == "utf-8" and "\ufffd" in text and text.replace("\ufffd", "").isascii():
-        text = raw.decode("cp1252", "replace")  # nothing in it reads as UTF-8: an old Windows file
-    elif text.count("\ufffd") - raw.count("\ufffd".encode()) > len(text) / 100:
-        raise UsageError(
-            f"Over 1% of {name} is not valid {encoding.upper()}, so it may have another encoding, "
-            "such as Shift JIS. Save it as UTF-8."
-        )
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").encode()
+def read_text(path: str | os.PathLike[str]) -> bytes:  # the former interface
+    return decoding.read_text(path).text.encode()
 
 
 def fingerprint(text: bytes) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import linecache
 import operator
 import os
@@ -12,12 +13,12 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
-import torch
-
 Owner = Literal["user", "mplearn", "torch", "python"]
 
 _MPLEARN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+# Found without importing it, so that a command can refuse a bad flag quickly.
+_TORCH_SPEC: Any = importlib.util.find_spec("torch")
+_TORCH = os.path.dirname(_TORCH_SPEC.origin) + os.sep
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep, "<frozen ")
 # mplearn's lines stand in for the learner's only where they are parallel code, not machinery.
 _TAUGHT_CODE = tuple(_MPLEARN + package + os.sep for package in ("parallel", "models"))

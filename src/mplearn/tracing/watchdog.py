@@ -13,7 +13,7 @@ from mplearn.wording import paragraph
 
 
 @dataclass(frozen=True)
-class Limits:
+class Timeouts:
     """Seconds, or None for no limit."""
 
     timeout: float | None = None  # for the whole run
@@ -25,8 +25,11 @@ class Limits:
                 raise UsageError(f"The {name} must be a positive number of seconds, not {value!r}.")
 
 
+Limits = Timeouts  # the former name
+
+
 class Watchdog:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Timeouts) -> None:
         self.limits = limits
         self._started = self._last_progress = time.monotonic()
 

@@ -1,0 +1,134 @@
+"""Turn a user's file into text, however it is encoded, and unpack it if it is gzipped."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import gzip
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from charset_normalizer import from_bytes
+
+from mplearn.errors import UsageError
+
+MAX_BYTES = 256 * 2**20  # every rank holds the text
+
+_ARCHIVES = (b"PK\x03\x04", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
+_BYTE_ORDER_MARKS = {
+    "utf-8": (codecs.BOM_UTF8,),
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # one starts as UTF-16's does
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+# Left to choose among all the codecs it knows, the library often names a rare one for French.
+_GUESSES = [
+    *(f"cp{page}" for page in (866, 874, 932, 949, 950, *range(1250, 1257))),
+    *("koi8_r", "euc_jp", "gb18030", "utf_16_le", "utf_16_be"),
+]
+_NOT_IN_CP1252 = {"Croatian", "Czech", "Hungarian", "Polish", "Slovak", "Slovene", "Turkish"}
+
+
+class Decoded(NamedTuple):
+    text: str  # with "\n" for line ends, and no byte order marks
+    encoding: str
+    is_guess: bool  # False if the encoding was given, or is a form of Unicode
+
+
+def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> Decoded:
+    """Raises `UsageError`, in one line that names the file and the fix."""
+    with open_bytes(path) as stream:
+        raw = stream.read(MAX_BYTES + 1)
+    name = os.fspath(path)
+    if len(raw) > MAX_BYTES:
+        raise UsageError(f"{name} is over the limit of {MAX_BYTES >> 20} MiB. Use a part of it.")
+    return decode(raw, encoding, name)
+
+
+def decode(raw: bytes, encoding: str | None = None, name: str = "the file") -> Decoded:
+    used = find_encoding(raw, encoding)
+    if problem := why_not_text(raw, used):
+        raise UsageError(f"{name} {problem}. Give a plain text file.")
+    fix = "Save it as UTF-8, or name its encoding with --encoding."
+    if used is None:
+        raise UsageError(f"{name} has an encoding that could not be recognized. {fix}")
+    text = raw.decode(used, "replace")
+    if _damage(raw, text) > 0.01:
+        raise UsageError(f"Over 1% of {name} is not valid {used.upper()}. {fix}")
+    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    return Decoded(text, used, is_guess=encoding is None and not used.startswith("utf"))
+
+
+@contextlib.contextmanager
+def open_bytes(path: str | os.PathLike[str]) -> Iterator[Any]:
+    name = os.fspath(path)
+    try:
+        with open(path, "rb") as file:
+            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise UsageError(
+            f"{name}: its gzip data is damaged or cut short. Fetch it again."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"{name}: cannot be read ({error.strerror}). Check the path.") from None
+
+
+def find_encoding(raw: bytes, given: str | None = None) -> str | None:
+    if given is not None:
+        return _codec_name(given)
+    # The library may take Unicode for something else, if the text is unusual or is cut short.
+    if marked := [name for name, marks in _BYTE_ORDER_MARKS.items() if raw.startswith(marks)]:
+        return marked[0]
+    return "utf-8" if _is_utf8(raw) else _guess(raw)
+
+
+def _guess(raw: bytes) -> str | None:
+    matches = from_bytes(raw, steps=50, cp_isolation=_GUESSES, preemptive_behaviour=False)
+    if (best := matches.best()) is None:
+        return None
+    # Latin code pages score almost alike, and the library gives ties to cp1250. Keep the far more
+    # common cp1252, unless the language rules it out. From a few words, the language is a weak guess.
+    for match in matches:
+        if "cp1252" in match.could_be_from_charset and match.chaos <= best.chaos + 0.03:
+            is_tied = (match.chaos, match.coherence) == (best.chaos, best.coherence)
+            is_short = len(set(raw[:20_000].split())) < 100
+            if best.language not in _NOT_IN_CP1252 or (is_tied and is_short):
+                return "cp1252"
+    return _codec_name(best.encoding)
+
+
+def why_not_text(raw: bytes, encoding: str | None) -> str:
+    """Empty if these bytes, from the start of a file, can be text."""
+    if raw.startswith(_ARCHIVES):
+        return "is an archive or a workbook"
+    start = raw[:512].decode(encoding or "ascii", "ignore")
+    is_binary = raw.startswith(b"%PDF-") or re.search("[\1-\7]", start) or _has_many_nuls(start)
+    return "is not a text file" if is_binary else ""
+
+
+def _codec_name(encoding: str) -> str:
+    try:
+        b"text".decode(encoding, "replace")  # some codecs, such as "hex", do not give text
+    except (LookupError, ValueError, TypeError):
+        raise UsageError(
+            f"{encoding!r:.40} is not a text encoding. Give --encoding a name such as utf-8 or cp1251."
+        ) from None
+    return codecs.lookup(encoding).name
+
+
+def _is_utf8(raw: bytes) -> bool:
+    """A few bad bytes are allowed, if other characters show that it is more than ASCII."""
+    text = raw.decode("utf-8", "replace")
+    damage = _damage(raw, text)
+    is_valid = not damage or (damage <= 0.01 and not text.replace("\ufffd", "").isascii())
+    return is_valid and not _has_many_nuls(text[:512])  # as UTF-16 without its mark has
+
+
+def _damage(raw: bytes, text: str) -> float:
+    return (text.count("\ufffd") - raw.count("\ufffd".encode())) / max(1, len(text))
+
+
+def _has_many_nuls(text: str) -> bool:
+    return text.count("\0") > len(text) / 32
