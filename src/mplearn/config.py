@@ -66,6 +66,16 @@ class TransformerConfig:
             if (size := getattr(self, name)) and size < ranks:
                 raise UsageError(f"{name}={size} is too small to split over {ranks} ranks.")
 
+    def check_buildable(self) -> None:
+        """Refuse what can be planned but not built."""
+        if self.has_rope and (head := self.widths()[0] // self.heads) % 2:
+            raise UsageError(f"RoPE needs an even head dimension, not {head}. Change the heads.")
+
+    @property
+    def seq(self) -> int:
+        """`positions`, as the command line and the planner call it."""
+        return self.positions
+
     @property
     def is_gated(self) -> bool:
         return self.family == "llama"
@@ -124,6 +134,35 @@ class TransformerConfig:
     @property
     def _norm_parameters(self) -> int:
         return self.hidden * (1 + self.has_biases)
+
+
+# For each family: our fields, and their keys in the `config.json` of Hugging Face's transformers.
+HF_KEYS = {
+    "gpt": {
+        "layers": "n_layer",
+        "hidden": "n_embd",
+        "heads": "n_head",
+        "positions": "n_positions",
+        "vocab": "vocab_size",
+        "mlp_hidden": "n_inner",
+        "tied": "tie_word_embeddings",
+        "dropout": "resid_pdrop",
+        "norm_eps": "layer_norm_epsilon",
+    },
+    "llama": {
+        "layers": "num_hidden_layers",
+        "hidden": "hidden_size",
+        "heads": "num_attention_heads",
+        "positions": "max_position_embeddings",
+        "vocab": "vocab_size",
+        "mlp_hidden": "intermediate_size",
+        "key_heads": "num_key_value_heads",
+        "head_width": "head_dim",
+        "tied": "tie_word_embeddings",
+        "norm_eps": "rms_norm_eps",
+        "rope_base": "rope_theta",
+    },
+}
 
 
 def _gpt(layers: int, hidden: int, heads: int, **more: Any) -> TransformerConfig:

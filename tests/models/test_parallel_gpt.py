@@ -6,11 +6,13 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import mplearn
-from mplearn.models import GPT, Transformer, TransformerLayer, build_gpt, parallelize
+from mplearn.models import GPT, GatedMLP, Transformer, TransformerLayer, build_gpt, parallelize
 from mplearn.models.parts import recompute_attention
+from mplearn.models.transformer import MLP
 from mplearn.parallel.sequence import sequence_indices
 from tests.models.support import (
     LargestTensor,
@@ -25,8 +27,8 @@ from tests.parallel.oracle import GROUPS, loss, run_in_group
 from tests.support import assert_same
 
 
-def check_gpt(config, device, shard, own_logits, is_packed=False, recompute=None):
-    full = randomised(GPT(config), device)
+def check_gpt(config, device, shard, own_logits, is_packed=False, recompute=None, build=GPT):
+    full = randomised(build(config), device)
     tokens, targets = batch(config, device)
     mask, positions = packed(tokens) if is_packed else (None, None)
     share = shard(full)
@@ -118,6 +120,69 @@ def test_tensor_sequence_and_context_together(on_backend):
             )
 
     run_in_group(check, 4, [0, 1, 2, 3], **on_backend(4))
+
+
+def rearranged(config):
+    """A GPT with the known parts in other places, some of them in two."""
+    gpt, h = GPT(config), config.hidden
+    first, second = gpt.transformer.layers
+    gpt.embedding.dropout = nn.Sequential(nn.RMSNorm(h), nn.Dropout(0.0))
+    gpt.norm, first.attention_norm = nn.RMSNorm(h), nn.RMSNorm(h, elementwise_affine=False)
+    first.mlp = nn.Sequential(GatedMLP(h, 7), nn.RMSNorm(h))
+    second.mlp, second.mlp_dropout = GatedMLP(h, 5, bias=False), nn.Identity()
+    second.attention_norm = second.mlp_norm
+    second.attention.qkv.weight = first.attention.qkv.weight
+    return gpt
+
+
+def test_known_parts_are_right_wherever_they_are(on_backend):
+    def check(group, rank, n, device):
+        for options in {}, {"sequence_parallel": True}:
+            shard = partial(parallelize, tensor=group, **options)
+            check_gpt(
+                small(n), device, shard, lambda y: y.tensor_split(n, -1)[rank], build=rearranged
+            )
+        shard = partial(parallelize, context=group)
+        check_gpt(small(n), device, shard, lambda y: y.tensor_split(n, 1)[rank], build=rearranged)
+        assert len(parallelize(GatedMLP(4, 7), group).gate.weight) == [3, 2, 2][rank]
+
+    run_in_group(check, *GROUPS[-1], **on_backend(4))
+
+
+class ScaledMLP(MLP):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_an_unknown_part_is_refused_by_its_name():
+    layer = "transformer.layers.1"
+    changes = {
+        f"{layer}.mlp_norm": (nn.BatchNorm1d(8), "it is a BatchNorm1d"),
+        f"{layer}.mlp": (ScaledMLP(8, 4), "this ScaledMLP has its own forward"),
+        f"{layer}.mlp.up": (nn.Sequential(nn.Linear(8, 13)), "it is a Sequential, where a Linear"),
+        f"{layer}.mlp.gain": (nn.Parameter(torch.ones(8)), "a plain MLP has no such part"),
+        f"{layer}.attention.query_norm": (nn.RMSNorm(2), "a plain SelfAttention has no such"),
+        f"{layer}.attention.attend": (print, "it is not mplearn's own"),
+        f"{layer}.attention.out.scale": (nn.Parameter(torch.ones(8)), "a plain Linear has no"),
+        "loss": (nn.CrossEntropyLoss(), "it is a CrossEntropyLoss"),
+    }
+
+    def attempt():
+        world = dist.group.WORLD
+        for name, (part, why) in changes.items():
+            gpt, (owner, _, slot) = GPT(small(2)), name.rpartition(".")
+            setattr(gpt.get_submodule(owner), slot, part)
+            for options in {}, {"sequence_parallel": True}, {"context": world}:
+                with pytest.raises(ValueError, match=f"shard {name}: {why}.*version of your own"):
+                    parallelize(gpt, **options)
+        mlp = MLP(4, 4)
+        mlp.down.weight = mlp.up.weight
+        with pytest.raises(ValueError, match=r"down\.weight: it is tied to up\.weight"):
+            parallelize(mlp)
+        with pytest.raises(ValueError, match="normalises over several tokens"):
+            parallelize(nn.LayerNorm([11, 8]), context=world)
+
+    mplearn.run(attempt, 2)
 
 
 def test_compare_agrees():

@@ -7,13 +7,12 @@ import torch
 
 import mplearn
 from mplearn.layout import Layout
-from mplearn.models import GPTConfig
 from mplearn.performance import restart_measuring
 from mplearn.planning import ModelShape
-from mplearn.planning.jobs import Setup
+from mplearn.planning.jobs import RunSetup
 from mplearn.planning.memory import memory_of
 from mplearn.planning.requests import job_for
-from mplearn.planning.steps import Step
+from mplearn.planning.steps import PlannedStep
 from mplearn.planning.work import Work
 from mplearn.training.trainer import Trainer
 
@@ -24,9 +23,7 @@ full = pytest.mark.full
 
 def measure(model, layout, microbatches):
     """One step's usage and bytes, by rank."""
-    sizes = {name: getattr(model, name) for name in ("layers", "hidden", "heads", "key_heads")}
-    sizes |= {"vocab": model.vocab, "mlp_hidden": model.mlp_hidden, "positions": model.seq}
-    config = GPTConfig(**sizes, tied=model.is_tied, dropout=0.1 * model.has_dropout)
+    config = model.config
     batch = MICROBATCH * microbatches * layout.dp
 
     def step():
@@ -55,14 +52,15 @@ def compared(layout, microbatches=1, **changes):
     usage, sent = measure(model, layout, microbatches)
     batch = MICROBATCH * microbatches * layout.dp
     job = job_for(model, layout.ranks, batch, "h100", False, "fused", 8, None)
-    setup = Setup(job, layout, MICROBATCH)
-    step = Step(setup, Work(job, setup.slice))
+    setup = RunSetup(job, layout, MICROBATCH)
+    step = PlannedStep(setup, Work(job, setup.slice))
     for place in setup.places:
         rank, memory = place.rank * layout.ranks // layout.pp, memory_of(setup, place)
         yield {
             "flops": step.cost_of(place).flops / usage[rank].flops,
             "bytes": (sum(step.sent_bytes(place).values()) + 1) / (sent[rank] + 1),
             "saved": memory.activations / usage[rank].saved_bytes,
+            "saved bytes": (memory.activations, usage[rank].saved_bytes),
             "peak": sum(memory) / usage[rank].peak_bytes,
         }
 
@@ -96,6 +94,22 @@ def test_flops_bytes_and_memory_agree(layout, microbatches, model):
         assert ratios["bytes"] == pytest.approx(1, abs=0.001)  # the norms' gradients, the loss
         assert ratios["saved"] == pytest.approx(1, abs=0.005)  # the norms' statistics
         assert ratios["peak"] == pytest.approx(1, abs=0.08)
+
+
+def test_a_llama_agrees_but_for_what_fused_kernels_would_not_save():
+    changes = {"family": "llama", "key_heads": 4, "layers": 1}
+    layout = Layout(tp=2, sequence_parallel=True, cp=2)
+    (ratios,) = compared(layout, microbatches=2, **changes)
+    assert ratios["flops"] == pytest.approx(1, abs=1e-9)
+    assert ratios["bytes"] == pytest.approx(1, abs=0.001)
+    assert ratios["peak"] == pytest.approx(1, abs=0.08)
+
+    model = replace(MODEL, **changes)
+    tokens, (queries, keys, mlp) = MICROBATCH * model.seq // 2, model.widths(tp=2)
+    unfused = 2 * tokens * (queries + keys + mlp)  # Q and K before RoPE, and SwiGLU's SiLU
+    unfused += 3 * 6 * tokens // 2 * model.hidden  # off a GPU, RMSNorm saves two float32 tensors
+    predicted, measured = ratios["saved bytes"]
+    assert predicted + unfused == pytest.approx(measured, rel=0.01)
 
 
 def test_full_recomputation_with_dropout():

@@ -1,10 +1,14 @@
 import json
+import subprocess
+import sys
+from dataclasses import replace
 
 import pytest
 
 from mplearn import UsageError
-from mplearn.planning.configs import LLAMAS, find_shape
-from mplearn.planning.shapes import PRESETS
+from mplearn.config import PRESETS
+from mplearn.planning import ModelShape, estimate
+from mplearn.planning.configs import LLAMAS, find_config
 
 LLAMA = {
     "model_type": "llama",
@@ -32,7 +36,27 @@ def test_a_file_its_folder_and_the_preset_agree(tmp_path, encoding):
         (LLAMA, "Llama-3-8B", 8_030_261_248),
     ):
         sources = written(tmp_path, config, encoding), str(tmp_path), name
-        assert [find_shape(source).parameters for source in sources] == [parameters] * 3
+        assert [find_config(source).parameters for source in sources] == [parameters] * 3
+
+
+def test_a_shape_spells_a_config():
+    sizes = {"layers": 8, "hidden": 64, "heads": 16, "vocab": 256}
+    shape = ModelShape(**sizes, seq=32, family="llama", key_heads=8, mlp_hidden=176)
+    assert shape.config == PRESETS["tiny-llama"]
+    assert estimate(shape, tp=2) == estimate(shape.config, tp=2) == estimate("tiny-llama", tp=2)
+    assert (shape.tied, shape.is_tied, shape.widths(tp=2)) == (None, False, (32, 16, 88))
+    gpt = replace(shape, family="gpt", seq=64).config
+    assert (gpt.tied, gpt.has_dropout, gpt.positions) == (True, True, 64)
+    with pytest.raises(UsageError, match="layers must be a whole number from 1 to 1,024"):
+        estimate(replace(gpt, layers=10**6))
+
+
+def test_planning_needs_no_torch():
+    code = (
+        "import sys; from mplearn.planning import plan; plan('tiny-llama', 8, pp=2).as_dict();"
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_presets_are_as_large_as_their_names_say():
@@ -52,7 +76,7 @@ def test_parameters_are_those_of_transformers(tmp_path, kind):
     config.save_pretrained(tmp_path)
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(config).num_parameters()
-    assert find_shape(tmp_path).parameters == pytest.approx(
+    assert find_config(tmp_path).parameters == pytest.approx(
         theirs, rel=2e-5
     )  # Qwen's extra vectors
 
@@ -70,20 +94,20 @@ def test_parameters_are_those_of_transformers(tmp_path, kind):
         (LLAMA | {"vocab_size": "128,256"}, "vocab_size must be a whole number"),
         (LLAMA | {"num_hidden_layers": True}, "num_hidden_layers must be a whole number"),
         (LLAMA | {"tie_word_embeddings": "false"}, "must be true or false"),
-        (LLAMA | {"num_key_value_heads": 5}, "5 key heads must divide"),
+        (LLAMA | {"num_key_value_heads": 5}, "32 heads cannot share 5 KV heads"),
         ([LLAMA], "expected an object"),
     ],
 )
 def test_a_file_that_cannot_be_used_is_named_with_the_cause(tmp_path, config, message):
     with pytest.raises(UsageError, match=f"config.json: .*{message}"):
-        find_shape(written(tmp_path, config))
+        find_config(written(tmp_path, config))
 
 
 def test_a_missing_or_broken_file_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"Cannot read .*config\.json"):
-        find_shape(tmp_path)
+        find_config(tmp_path)
     with pytest.raises(UsageError, match=r"There is no model .* llama3-70b"):
-        find_shape("nowhere/config.json")
+        find_config("nowhere/config.json")
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(UsageError, match="not valid JSON"):
-        find_shape(tmp_path)
+        find_config(tmp_path)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from mplearn import UsageError
+from mplearn.config import PRESETS
 from mplearn.performance.hardware import A100
 from mplearn.planning import ModelShape, estimate
 from mplearn.planning.jobs import Slice
@@ -12,7 +13,6 @@ from mplearn.planning.machines import FITTED, Machine
 from mplearn.planning.memory import saved_by_layer
 from mplearn.planning.published import RUNS
 from mplearn.planning.requests import job_for
-from mplearn.planning.shapes import PRESETS
 from tests.support import ROOT
 
 GPT = ModelShape(layers=24, hidden=4096, heads=32, seq=2048, vocab=51200)

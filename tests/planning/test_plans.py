@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from mplearn import UsageError
+from mplearn.config import PRESETS
 from mplearn.planning import ModelShape, estimate, plan
-from mplearn.planning.shapes import PRESETS
 
 SMALL = ModelShape(family="llama", layers=4, hidden=4096, heads=32, seq=4096, vocab=32000)
 
@@ -59,7 +59,7 @@ def test_if_nothing_fits_each_piece_of_advice_is_true():
     assert plan("llama3-70b", 16, **job).estimates
     assert "32 GPUs" in more and plan("llama3-70b", 32, tp=2, zero=1, **job).estimates
     assert "--seq 2048" in shorter
-    assert plan(replace(PRESETS["llama3-70b"], seq=2048), 16, tp=2, zero=1, **job).estimates
+    assert plan(replace(PRESETS["llama3-70b"], positions=2048), 16, tp=2, zero=1, **job).estimates
     assert "alone take 1,128.9 GB" in repr(plan("llama3-70b", 8, **job))
 
 

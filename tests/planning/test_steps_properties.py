@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from mplearn.layout import Layout
 from mplearn.parallel.pipeline import build_schedule, time_schedule
 from mplearn.planning import ModelShape
-from mplearn.planning.jobs import Setup
+from mplearn.planning.jobs import RunSetup
 from mplearn.planning.memory import chunks_held, memory_of, peak_memory
 from mplearn.planning.requests import job_for
 from mplearn.planning.search import Search
-from mplearn.planning.steps import Step
+from mplearn.planning.steps import PlannedStep
 from mplearn.planning.work import Work
 
 quick = settings(max_examples=60, deadline=None, derandomize=True)
@@ -38,8 +38,8 @@ def steps(draw, microbatches=(1, 20)):
     model = ModelShape(layers=layers, family=one_of("gpt", "llama"), **sizes)
     batch, gpu = draw(st.integers(*microbatches)) * layout.dp, one_of("a100", "h100")
     job = job_for(model, layout.ranks, batch, gpu, one_of(False, True), None, one_of(4, 8), None)
-    setup = Setup(job, layout, 1)
-    return Step(setup, Work(job, setup.slice))
+    setup = RunSetup(job, layout, 1)
+    return PlannedStep(setup, Work(job, setup.slice))
 
 
 def timing_of(step):

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import json
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
+from mplearn.config import PRESETS
 from mplearn.errors import UsageError
 from mplearn.planning import Estimate, ModelShape, Plan
-from mplearn.planning.configs import find_shape
-from mplearn.planning.shapes import PRESETS
+from mplearn.planning.configs import find_config, find_preset
+from mplearn.planning.shapes import SIZES
 
 
 def _model(meaning: str, *names: str, **more: Any) -> Any:
@@ -33,27 +33,25 @@ Hidden = Annotated[int | None, _size("The width of a token's vector.")]
 Heads = Annotated[int | None, _size("Attention heads.")]
 Seq = Annotated[int | None, _size("Tokens in a sequence.")]
 Vocab = Annotated[int | None, _size("The vocabulary's size.")]
-Family = Annotated[str | None, _model("gpt, or llama: a gated MLP.", show_default="gpt")]
-KeyHeads = Annotated[int | None, _size("Key and value heads, if there are fewer.")]
-HeadWidth = Annotated[int | None, _size("If it is not hidden / heads.")]
+Family = Annotated[str | None, _model("gpt, or llama: SwiGLU and RoPE.", show_default="gpt")]
+KeyHeads = Annotated[int | None, _size("KV heads, if there are fewer.")]
+HeadWidth = Annotated[int | None, _size("The head dimension, if not hidden / heads.")]
 MlpHidden = Annotated[int | None, _size("The MLP's width, if not 4 (llama: 8/3) × hidden.")]
 Tied = Annotated[
-    bool | None, _model("The head is the embedding.", "--tied/--untied", show_default="in a gpt")
+    bool | None, _model("The LM head is the embedding.", "--tied/--untied", show_default="in a gpt")
 ]
 Dropout = Annotated[bool | None, _model("Train with dropout.", show_default="in a gpt")]
 
 Batch = Annotated[int | None, _job("Sequences in a step.", show_default="4M tokens")]
 Microbatch = Annotated[int | None, _job("Sequences in each microbatch.", show_default="the best")]
 Gpu = Annotated[str, _job("a100, h100, t4, or a JSON file of figures.")]
-GpusPerNode = Annotated[int, _job("GPUs that share the fast links.")]
+GpusPerNode = Annotated[int, _job("GPUs that share NVLink.")]
 GpuMemory = Annotated[float | None, _job("GB that may be used.", show_default="the GPU's")]
 Overlap = Annotated[bool, _job("Communication runs beside compute.", "--overlap")]
 Attention = Annotated[
     str | None, _job("fused, or unfused: it stores scores.", show_default="unfused for gpt on a100")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
-
-_NEEDED = ("layers", "hidden", "heads", "seq", "vocab")
 
 
 def shape_from(flags: dict[str, Any]) -> ModelShape:
@@ -62,8 +60,12 @@ def shape_from(flags: dict[str, Any]) -> ModelShape:
     sizes = {name: flags.pop(name) for name in ModelShape.__dataclass_fields__}
     given = {name: value for name, value in sizes.items() if value is not None}
     if model is not None:
-        return replace(find_shape(model), **given)
-    if missing := [f"--{name}" for name in _NEEDED if name not in given]:
+        config = find_config(model)
+        own = {name: getattr(config, name) for name in sizes} | {"dropout": config.has_dropout}
+        if given.get("family", config.family) != config.family and find_preset(model):
+            own |= {"tied": None, "dropout": None}  # as is usual in the new family
+        given = own | given
+    if missing := [f"--{name}" for name in SIZES if name not in given]:
         raise UsageError(f"Give --model, such as llama3-70b, or else {', '.join(missing)}.")
     return ModelShape(**given)
 

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mplearn.config import TransformerConfig
 from mplearn.errors import UsageError
-from mplearn.models.config import GPTConfig
 from mplearn.models.transformer import TransformerLayer
 from mplearn.parallel import shard_sizes
 
 Device = str | int | torch.device
 
 
-class Embeddings(nn.Module):
-    def __init__(self, config: GPTConfig) -> None:
+class EncoderEmbeddings(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.tokens = nn.Embedding(config.vocab, config.hidden)
         self.positions = nn.Embedding(config.positions, config.hidden)
@@ -42,18 +42,20 @@ class Embeddings(nn.Module):
 class EncoderLayer(TransformerLayer):
     """A GPT's layer, but every token sees the whole sequence, its padding aside."""
 
-    def __init__(self, config: GPTConfig) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__(config)
         self.attention.causal = False
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        return super().forward(x, None if mask is None else mask[:, None, None, :])
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, positions: Tensor | None = None
+    ) -> Tensor:
+        return super().forward(x, None if mask is None else mask[:, None, None, :], positions)
 
 
 class Head(nn.Module):
     """A norm, the mean over a sequence's real tokens, and a score for each class."""
 
-    def __init__(self, config: GPTConfig, classes: int) -> None:
+    def __init__(self, config: TransformerConfig, classes: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(config.hidden, config.norm_eps)
         self.scores = nn.Linear(config.hidden, classes)
@@ -96,7 +98,7 @@ class EncoderClassifier(nn.Module):
         super().__init__()
         if type(classes) is not int or classes < 1:
             raise UsageError(f"classes must be a whole number from 1, not {classes!r:.40}.")
-        config = GPTConfig(
+        config = TransformerConfig(
             vocab=vocab,
             positions=positions,
             hidden=hidden,
@@ -105,7 +107,7 @@ class EncoderClassifier(nn.Module):
             mlp_hidden=mlp_hidden,
             dropout=dropout,
         )
-        blocks: OrderedDict[str, nn.Module] = OrderedDict(embeddings=Embeddings(config))
+        blocks: OrderedDict[str, nn.Module] = OrderedDict(embeddings=EncoderEmbeddings(config))
         blocks.update((f"layer{i}", EncoderLayer(config)) for i in range(layers))
         blocks["head"] = Head(config, classes)
         self.blocks = Blocks(blocks)

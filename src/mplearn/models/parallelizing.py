@@ -53,8 +53,8 @@ def parallelize(
 
     A part that it does not know is refused: it might mix tokens, or need a sum of its gradients.
     """
-    if not isinstance(module, tuple(_FORMS)):
-        names = ", ".join(kind.__name__ for kind in _FORMS)
+    if not isinstance(module, tuple(_CONVERSIONS)):
+        names = ", ".join(kind.__name__ for kind in _CONVERSIONS)
         raise ValueError(f"parallelize takes one of {names}, not a {type(module).__name__}.")
     if any(isinstance(part, ParallelModule) for part in module.modules()):
         raise ValueError("This module is parallel already. Name all the groups in one call.")
@@ -69,7 +69,7 @@ def parallelize(
             "zigzag is a way to split tokens over the context group. Pass context= too."
         )
 
-    plan = _Plan(tensor, sequence_parallel, context, context_method, zigzag, length, seed)
+    plan = _Parallelism(tensor, sequence_parallel, context, context_method, zigzag, length, seed)
     share = _convert(copy.deepcopy(module), "", plan, {})
     _restore_ties(module, share)
     if context is not None and sum_gradients:
@@ -80,7 +80,7 @@ def parallelize(
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Parallelism:
     tensor: dist.ProcessGroup | None
     sequence_parallel: bool
     context: dist.ProcessGroup | None
@@ -109,7 +109,7 @@ class _Plan:
         return parts.OwnTokens(self.context, self.zigzag, dim=-1)
 
 
-def _gpt(gpt: Any, name: str, plan: _Plan) -> nn.Module:
+def _gpt(gpt: Any, name: str, plan: _Parallelism) -> nn.Module:
     if plan.tensor is not None:
         gpt.head = ColumnParallelLinear.from_linear(gpt.head, **plan.column_options())
         gpt.loss = parts.VocabParallelLoss(gpt.head.out_features, plan.tensor)
@@ -118,7 +118,7 @@ def _gpt(gpt: Any, name: str, plan: _Plan) -> nn.Module:
     return gpt
 
 
-def _embeddings(embeddings: Any, name: str, plan: _Plan) -> nn.Module:
+def _embeddings(embeddings: Any, name: str, plan: _Parallelism) -> nn.Module:
     if plan.tensor is not None:
         embeddings.token = VocabParallelEmbedding.from_embedding(embeddings.token, plan.tensor)
     if plan.sequence_parallel:
@@ -130,7 +130,7 @@ def _embeddings(embeddings: Any, name: str, plan: _Plan) -> nn.Module:
     return embeddings
 
 
-def _attention(attention: Any, name: str, plan: _Plan) -> nn.Module:
+def _attention(attention: Any, name: str, plan: _Parallelism) -> nn.Module:
     if attention.attend is not attend:
         raise _unknown(_path(name, "attend"), "it is not mplearn's own function")
     if plan.tensor is not None:
@@ -147,7 +147,7 @@ def _attention(attention: Any, name: str, plan: _Plan) -> nn.Module:
     return attention
 
 
-def _mlp(mlp: Any, name: str, plan: _Plan) -> nn.Module:
+def _mlp(mlp: Any, name: str, plan: _Parallelism) -> nn.Module:
     if plan.tensor is not None:
         options = plan.column_options()
         if isinstance(mlp, GatedMLP):
@@ -159,63 +159,65 @@ def _mlp(mlp: Any, name: str, plan: _Plan) -> nn.Module:
     return mlp
 
 
-def _norm(norm: Any, name: str, plan: _Plan) -> nn.Module:
+def _norm(norm: Any, name: str, plan: _Parallelism) -> nn.Module:
     if len(norm.normalized_shape) > 1 and plan.context is not None:
         raise _unknown(name, "it normalises over several tokens")
     return SequenceParallelNorm(norm, plan.tensor) if plan.sequence_parallel else norm
 
 
-def _dropout(dropout: Any, name: str, plan: _Plan) -> nn.Module:
+def _dropout(dropout: Any, name: str, plan: _Parallelism) -> nn.Module:
     """It sees a replicated tensor, unless sequence parallelism has sharded that."""
     return StreamDropout(dropout.p, plan.stream(name, separate=plan.sequence_parallel))
 
 
-class _Form(NamedTuple):
+class _Conversion(NamedTuple):
     """How to make one type of module parallel."""
 
-    convert: Callable[[Any, str, _Plan], nn.Module] = lambda module, name, plan: module
+    convert: Callable[[Any, str, _Parallelism], nn.Module] = lambda module, name, plan: module
     slots: Mapping[str, type] = {}  # the children that `convert` deals with, and their types
     is_open: bool = False  # it may have other children, which work on the residual stream
 
 
-_FORMS: dict[type, _Form] = {
-    GPT: _Form(_gpt, {"head": nn.Linear, "loss": CrossEntropy}, is_open=True),
-    Embeddings: _Form(
+_CONVERSIONS: dict[type, _Conversion] = {
+    GPT: _Conversion(_gpt, {"head": nn.Linear, "loss": CrossEntropy}, is_open=True),
+    Embeddings: _Conversion(
         _embeddings,
         {"token": nn.Embedding, "position": nn.Embedding, "own_tokens": nn.Identity},
         is_open=True,
     ),
-    SelfAttention: _Form(_attention, {"qkv": nn.Linear, "rope": RoPE, "out": nn.Linear}),
-    MLP: _Form(_mlp, {"up": nn.Linear, "down": nn.Linear}),
-    GatedMLP: _Form(_mlp, {"gate": nn.Linear, "up": nn.Linear, "down": nn.Linear}),
-    **dict.fromkeys([nn.LayerNorm, nn.RMSNorm], _Form(_norm)),
-    **dict.fromkeys([StreamDropout, nn.Dropout], _Form(_dropout)),
+    SelfAttention: _Conversion(_attention, {"qkv": nn.Linear, "rope": RoPE, "out": nn.Linear}),
+    MLP: _Conversion(_mlp, {"up": nn.Linear, "down": nn.Linear}),
+    GatedMLP: _Conversion(_mlp, {"gate": nn.Linear, "up": nn.Linear, "down": nn.Linear}),
+    **dict.fromkeys([nn.LayerNorm, nn.RMSNorm], _Conversion(_norm)),
+    **dict.fromkeys([StreamDropout, nn.Dropout], _Conversion(_dropout)),
     **dict.fromkeys(
         [Transformer, TransformerLayer, nn.Sequential, nn.ModuleList, nn.Identity],
-        _Form(is_open=True),
+        _Conversion(is_open=True),
     ),
 }
 _WEIGHTED = nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm  # only these own parameters
 
 
-def _convert(module: nn.Module, name: str, plan: _Plan, done: dict[nn.Module, Any]) -> nn.Module:
+def _convert(
+    module: nn.Module, name: str, plan: _Parallelism, done: dict[nn.Module, Any]
+) -> nn.Module:
     """The parallel form of `module`, which is used up. One that sits in two places still does."""
     if module not in done:
-        kind = next((kind for kind in _FORMS if isinstance(module, kind)), None)
+        kind = next((kind for kind in _CONVERSIONS if isinstance(module, kind)), None)
         if kind is None:
             raise _unknown(name, f"it is a {type(module).__name__}")
-        form = _FORMS[kind]
-        _check(module, name, kind, form)
+        how = _CONVERSIONS[kind]
+        _check(module, name, kind, how)
         for slot, child in module._modules.items():
-            if child is not None and slot in form.slots:
-                _check(child, _path(name, slot), form.slots[slot], _Form())
+            if child is not None and slot in how.slots:
+                _check(child, _path(name, slot), how.slots[slot], _Conversion())
             elif child is not None:
                 setattr(module, slot, _convert(child, _path(name, slot), plan, done))
-        done[module] = form.convert(module, name, plan)
+        done[module] = how.convert(module, name, plan)
     return done[module]
 
 
-def _check(module: nn.Module, name: str, kind: Any, form: _Form) -> None:
+def _check(module: nn.Module, name: str, kind: Any, how: _Conversion) -> None:
     """Refuse a module unless it computes just what a plain `kind` does."""
     own = type(module).__name__
     if not isinstance(module, kind):
@@ -224,8 +226,8 @@ def _check(module: nn.Module, name: str, kind: Any, form: _Form) -> None:
         raise _unknown(name, f"this {own} has its own forward, in place of {kind.__name__}'s")
     usual = ("weight", "bias") if kind in _WEIGHTED else ()
     extra = [slot for slot, _ in module.named_parameters(recurse=False) if slot not in usual]
-    if not form.is_open:
-        extra += [slot for slot, _ in module.named_children() if slot not in form.slots]
+    if not how.is_open:
+        extra += [slot for slot, _ in module.named_children() if slot not in how.slots]
     if extra:
         raise _unknown(_path(name, extra[0]), f"a plain {kind.__name__} has no such part")
 

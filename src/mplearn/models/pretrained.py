@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from mplearn.config import HF_KEYS, TransformerConfig
 from mplearn.errors import UsageError
-from mplearn.models.config import GPTConfig
 from mplearn.models.gpt import GPT, Share, build_from, parameter_shapes
 from mplearn.models.hub import ModelFiles
 from mplearn.models.weights import Source
@@ -20,18 +20,8 @@ from mplearn.models.weights import Source
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+SIZES = HF_KEYS["gpt"]  # TEMPORARY
 # Our names, and those of `transformers`.
-SIZES = {
-    "vocab": "vocab_size",
-    "positions": "n_positions",
-    "hidden": "n_embd",
-    "heads": "n_head",
-    "layers": "n_layer",
-    "mlp_hidden": "n_inner",
-    "dropout": "resid_pdrop",
-    "norm_eps": "layer_norm_epsilon",
-    "tied": "tie_word_embeddings",
-}
 _ENDS = {"embedding.token": "wte", "embedding.position": "wpe", "norm": "ln_f", "head": "lm_head"}
 _IN_A_LAYER = {
     "attention_norm": "ln_1",
@@ -100,7 +90,7 @@ class PretrainedGPT2:
         tokenizer.no_padding()
         return tokenizer
 
-    def _translate(self, settings: dict[str, Any]) -> GPTConfig:
+    def _translate(self, settings: dict[str, Any]) -> TransformerConfig:
         if (kind := settings.get("model_type")) != "gpt2":
             raise UsageError(
                 f"{self.name} has the model type {kind!r}, and only 'gpt2' can be loaded. "
@@ -111,9 +101,9 @@ class PretrainedGPT2:
                 raise UsageError(
                     f"{self.name} has {key}={value!r}, and only {supported[0]!r} is supported."
                 )
-        sizes = {ours: settings[key] for ours, key in SIZES.items() if key in settings}
+        sizes = {ours: settings[key] for ours, key in HF_KEYS["gpt"].items() if key in settings}
         try:
-            return GPTConfig(**sizes)
+            return TransformerConfig(**sizes)
         except UsageError as error:
             raise UsageError(f"In {self.name}'s config.json: {error}") from None
 

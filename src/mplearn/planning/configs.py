@@ -1,71 +1,59 @@
-"""Find a model's shape: by a preset's name, or in a Hugging Face `config.json`."""
+"""Find a model's configuration: by a preset's name, or in a Hugging Face `config.json`."""
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+from mplearn.config import HF_KEYS, PRESETS, TransformerConfig
 from mplearn.errors import UsageError
-from mplearn.planning.shapes import PRESETS, ModelShape
+from mplearn.models.hub import ModelFiles
+from mplearn.planning.shapes import ModelShape, check_sizes
 
 LLAMAS = ("llama", "mistral", "phi3", "qwen2", "qwen3")  # the `model_type`s of that shape
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _LARGEST_FILE = 2**22
-
-# ModelShape's fields, by their keys in the file.
-_GPT_KEYS = {
-    "layers": "n_layer",
-    "hidden": "n_embd",
-    "heads": "n_head",
-    "seq": "n_positions",
-    "vocab": "vocab_size",
-    "mlp_hidden": "n_inner",
-}
-_LLAMA_KEYS = {
-    "layers": "num_hidden_layers",
-    "hidden": "hidden_size",
-    "heads": "num_attention_heads",
-    "seq": "max_position_embeddings",
-    "vocab": "vocab_size",
-    "mlp_hidden": "intermediate_size",
-    "key_heads": "num_key_value_heads",
-    "head_width": "head_dim",
-}
+_NOT_SIZES = ("tied", "dropout", "norm_eps", "rope_base")
 _OPTIONAL = ("n_inner", "num_key_value_heads", "head_dim")
 
+Model = TransformerConfig | ModelShape | str | os.PathLike[str]
 
-def find_shape(model: ModelShape | str | os.PathLike[str]) -> ModelShape:
+
+def find_config(model: Model) -> TransformerConfig:
     """From a preset's name, a config.json, the folder that holds one, or a name on the hub."""
-    if isinstance(model, ModelShape):
-        return model
+    if isinstance(model, TransformerConfig | ModelShape):
+        check_sizes(model)
+        return model.config if isinstance(model, ModelShape) else model
     if not isinstance(model, str | os.PathLike):
-        raise UsageError(f"The model must be a ModelShape, a name or a path, not {model!r:.40}.")
+        raise UsageError(
+            f"The model must be a TransformerConfig, a ModelShape, a name or a path, not {model!r:.40}."
+        )
+    if isinstance(model, str) and (preset := find_preset(model)):
+        return preset
     name = os.fspath(model)
-    presets = {_plain(preset): shape for preset, shape in PRESETS.items()}
-    if isinstance(model, str) and _plain(name) in presets:
-        return presets[_plain(name)]
     path = os.path.expanduser(name)
     if os.path.exists(path):
         return read_config(Path(path, "config.json") if os.path.isdir(path) else Path(path))
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(".json"):
-        from mplearn.models.hub import ModelFiles  # the models are slow to import
-
-        if found := ModelFiles(name).find("config.json"):
-            return read_config(found)
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(".json")
+    if is_hub_name and (found := ModelFiles(name).find("config.json")):
+        return read_config(found)
     raise UsageError(
         f"There is no model {name!r:.200}. Give a config.json, a name on the Hugging Face hub, or "
         f"one of {', '.join(PRESETS)}."
     )
 
 
-def _plain(name: str) -> str:
-    return re.sub("[-_ ]", "", name.lower())
+def find_preset(name: str) -> TransformerConfig | None:
+    """Case, hyphens, underscores and spaces do not count."""
+    plain = functools.partial(re.sub, "[-_ ]", "")
+    return {plain(key): config for key, config in PRESETS.items()}.get(plain(name.lower()))
 
 
-def read_config(path: Path) -> ModelShape:
+def read_config(path: Path) -> TransformerConfig:
     try:
         with open(path, "rb") as file:
             text = file.read(_LARGEST_FILE + 1)
@@ -80,7 +68,7 @@ def read_config(path: Path) -> ModelShape:
         raise UsageError(f"{path} is not valid JSON: {error}.") from None
 
 
-def _from_config(config: Any) -> ModelShape:
+def _from_config(config: Any) -> TransformerConfig:
     if not isinstance(config, dict):
         raise UsageError('expected an object, such as {"model_type": "llama", ...}.')
     kind = config.get("model_type")
@@ -97,8 +85,11 @@ def _from_config(config: Any) -> ModelShape:
             "dense model, give its sizes: --layers, --hidden, --heads, --seq and --vocab."
         )
     is_gpt = kind == "gpt2"
+    family = "gpt" if is_gpt else "llama"
     sizes: dict[str, Any] = {}
-    for field, key in (_GPT_KEYS if is_gpt else _LLAMA_KEYS).items():
+    for field, key in HF_KEYS[family].items():
+        if field in _NOT_SIZES:
+            continue
         if config.get(key) is not None:
             sizes[field] = _whole_number(key, config[key])
         elif key not in _OPTIONAL:
@@ -109,7 +100,9 @@ def _from_config(config: Any) -> ModelShape:
     rates = [config.get(key, 0.1) for key in ("resid_pdrop", "attn_pdrop")] if is_gpt else []
     if not all(isinstance(rate, int | float) for rate in rates):
         raise UsageError(f"resid_pdrop and attn_pdrop must be numbers, not {rates!r:.40}.")
-    return ModelShape(family="gpt" if is_gpt else "llama", tied=tied, dropout=any(rates), **sizes)
+    found = TransformerConfig(family=family, tied=tied, dropout=0.1 * any(rates), **sizes)
+    check_sizes(found)
+    return found
 
 
 def _whole_number(key: str, value: object) -> int:

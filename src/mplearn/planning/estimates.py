@@ -9,10 +9,10 @@ from typing import Any
 from mplearn.layout import Layout
 from mplearn.performance.hardware import NAMED
 from mplearn.performance.timeline import format_seconds
-from mplearn.planning.jobs import Job
+from mplearn.planning.jobs import PlannedJob
 from mplearn.planning.machines import nearest_fitted
 from mplearn.planning.memory import peak_memory
-from mplearn.planning.steps import Step
+from mplearn.planning.steps import PlannedStep
 from mplearn.wording import count, format_bytes, table
 
 LABELS = {
@@ -35,16 +35,14 @@ class Estimate:
     layout: Layout
     microbatch: int  # sequences in each
     microbatches: int
-    seconds: dict[
-        str, float
-    ]  # the step's parts, by the keys of LABELS. Hidden transfers are not in it
+    seconds: dict[str, float]  # the step's parts, by LABELS' keys, without overlapped communication
     memory: dict[str, int]  # the parts of the fullest GPU's peak
     sent_bytes: dict[str, float]  # by the busiest GPU in a step, for each kind of parallelism
     flops: float  # what that GPU computes in a step
-    _job: Job = field(compare=False)
+    _job: PlannedJob = field(compare=False)
 
     @classmethod
-    def _of(cls, step: Step) -> Estimate:
+    def _of(cls, step: PlannedStep) -> Estimate:
         setup = step.setup
         return cls(
             setup.layout,
@@ -154,7 +152,7 @@ class Estimate:
         return "\n".join([*lines, *[""] * bool(notes := self._notes()), *notes])
 
 
-def describe(job: Job) -> str:
+def describe(job: PlannedJob) -> str:
     model, machine = job.model, job.machine
     size = model.parameters
     parameters = f"{size / 1e9:,.1f}B" if size >= 1e9 else f"{size / 1e6:,.1f}M"
@@ -165,7 +163,7 @@ def describe(job: Job) -> str:
     )
 
 
-def notes_on(job: Job) -> list[str]:
+def notes_on(job: PlannedJob) -> list[str]:
     notes, hardware = [], job.machine.hardware
     if not job.fused:
         notes.append("Attention stores its scores here. For FlashAttention, add --attention fused.")

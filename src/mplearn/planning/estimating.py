@@ -8,14 +8,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from mplearn.config import share
 from mplearn.errors import UsageError
 from mplearn.layout import Layout, divisors
+from mplearn.planning.configs import Model
 from mplearn.planning.estimates import Estimate
-from mplearn.planning.jobs import Job, Setup
+from mplearn.planning.jobs import PlannedJob, RunSetup
 from mplearn.planning.memory import fits, peak_memory
-from mplearn.planning.requests import GPU, Model, checked_flags, job_for, schedules
-from mplearn.planning.shapes import check_count, share
-from mplearn.planning.steps import Step
+from mplearn.planning.requests import GPU, checked_flags, job_for, schedules
+from mplearn.planning.shapes import check_count
+from mplearn.planning.steps import PlannedStep
 from mplearn.planning.work import Work
 
 
@@ -33,7 +35,8 @@ def estimate(
 ) -> Estimate:
     """Predict a training step's time and memory. The arguments are `mplearn estimate`'s flags.
 
-    model: a `ModelShape`, a preset's name, a config.json, or a name on the Hugging Face hub.
+    model: a `TransformerConfig` or `ModelShape`, a preset's name, a config.json, or a name on the
+        Hugging Face hub.
     batch: the sequences in a step; by default, about 4 million tokens.
     microbatch: the sequences in each. If it or `chunks` is left out, the quickest that fits is
         taken, or the smallest if none does.
@@ -48,19 +51,19 @@ def estimate(
     return estimate_job(job, given, microbatch)
 
 
-def estimate_job(job: Job, given: Mapping[str, Any], microbatch: int | None) -> Estimate:
+def estimate_job(job: PlannedJob, given: Mapping[str, Any], microbatch: int | None) -> Estimate:
     choices = schedules(job.model.layers, given.get("pp", 1), given, split=False)
     layouts = [Layout(**{**given, **choice}) for choice in choices]
     _check(job, layouts[0])
     sizes = _microbatch_sizes(share(job.batch, layouts[0].dp), microbatch)
-    setups = [Setup(job, layout, size) for layout in layouts for size in sizes]
+    setups = [RunSetup(job, layout, size) for layout in layouts for size in sizes]
     fitting = list(filter(fits, setups)) or [min(setups, key=lambda one: sum(peak_memory(one)))]
     work = functools.cache(functools.partial(Work, job))
-    return Estimate._of(_quickest(Step(setup, work(setup.slice)) for setup in fitting))
+    return Estimate._of(_quickest(PlannedStep(setup, work(setup.slice)) for setup in fitting))
 
 
-def _check(job: Job, layout: Layout) -> None:
-    """Unlike the course's trainer, others let several ranks keep a copy of one key head."""
+def _check(job: PlannedJob, layout: Layout) -> None:
+    """Unlike the course's trainer, others let several ranks keep a copy of one KV head."""
     model = job.model
     ranks = layout.tp * (layout.cp if layout.cp_method == "ulysses" else 1)
     if model.key_heads and ranks % model.key_heads == 0:
@@ -82,7 +85,7 @@ def _microbatch_sizes(sequences: int, given: int | None) -> list[int]:
     return [given]
 
 
-def _quickest(steps: Iterable[Step]) -> Step:
+def _quickest(steps: Iterable[PlannedStep]) -> PlannedStep:
     """Timing a schedule is slow, so go by the least that each could take, until none can win."""
     bounded = sorted(((step.least_seconds(), step) for step in steps), key=lambda pair: pair[0])
     best, seconds = bounded[0][1], math.inf

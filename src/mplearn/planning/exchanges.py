@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mplearn.planning.jobs import BYTES, Place, Setup
+from mplearn.planning.jobs import BYTES, PipelinePlace, RunSetup
 from mplearn.planning.work import Work
 
 
@@ -13,7 +13,7 @@ class Exchange(NamedTuple):
     sent_bytes: float = 0.0
 
 
-def boundary(setup: Setup) -> Exchange:
+def boundary(setup: RunSetup) -> Exchange:
     """One microbatch's activations, or their gradient, from one pipeline rank to the next."""
     layout, machine, model = setup.layout, setup.job.machine, setup.job.model
     if layout.pp == 1:
@@ -21,26 +21,26 @@ def boundary(setup: Setup) -> Exchange:
     size, stride = BYTES * setup.slice.own_tokens(model) * model.hidden, layout.ranks // layout.pp
     seconds = machine.send(size, layout.pp, stride)
     if not layout.sequence_parallel:
-        # The tensor ranks all have the same, so each may send a piece, and gather the rest from its
+        # The TP ranks all have the same, so each may send a shard, and gather the rest from its
         # neighbours (Narayanan et al. 2021). The bytes are as many, but most take the faster link.
-        piece = machine.send(size / layout.tp, layout.pp, stride)
-        seconds = min(seconds, piece + machine.collective("all_gather", size, layout.tp, 1))
+        shard = machine.send(size / layout.tp, layout.pp, stride)
+        seconds = min(seconds, shard + machine.collective("all_gather", size, layout.tp, 1))
     return Exchange(seconds, size)
 
 
-def tied_embedding(setup: Setup, place: Place) -> Exchange:
+def tied_embedding(setup: RunSetup, place: PipelinePlace) -> Exchange:
     """Once a step, the two ends of a pipeline add up the gradients of the matrix that they share."""
     layout, model = setup.layout, setup.job.model
-    if not model.is_tied or place.first == place.last:
+    if not model.tied or place.first == place.last:
         return Exchange()
     size = BYTES * model.table_parameters(layout.tp)
     return Exchange(setup.job.machine.send(size, layout.pp, layout.ranks // layout.pp), size)
 
 
 class Replicas:
-    """The calls of data parallelism and ZeRO, by whether they come with each microbatch or step."""
+    """The collectives of DP and ZeRO, by whether they come with each microbatch or each step."""
 
-    def __init__(self, setup: Setup, work: Work) -> None:
+    def __init__(self, setup: RunSetup, work: Work) -> None:
         self.setup, self.machine, self.zero = setup, setup.job.machine, setup.layout.zero
         self.layer = setup.job.model.layer_parameters(setup.layout.tp)
         forward, *backward = (cost.seconds * setup.job.overlap for cost in work.layer)
@@ -50,12 +50,12 @@ class Replicas:
         self.layer_forward = self._hidden(one, self.zero == 3, self.beside_forward)
         self.layer_backward = self._hidden(one, max(0, self.zero - 1), self.beside_backward)
 
-    def each_microbatch(self, place: Place) -> Exchange:
-        """Besides the layers' calls: those for the embedding or the head, under stage 2."""
+    def each_microbatch(self, place: PipelinePlace) -> Exchange:
+        """Besides the layers' collectives: those for the embedding or the head, under stage 2."""
         ends = self._ends(place) if self._ends_go_early else 0
         return self._hidden(self._call("reduce_scatter", ends), 1, self.beside_backward)
 
-    def each_step(self, place: Place) -> Exchange:
+    def each_step(self, place: PipelinePlace) -> Exchange:
         """Gradients can leave during the last microbatch, and parameters arrive during the first."""
         layers, ends = sum(place.chunks), self._ends(place)
         summed = {2: 0 if self._ends_go_early else ends, 3: ends}.get(self.zero)
@@ -71,12 +71,12 @@ class Replicas:
         seconds += self.machine.exposed(gathering.seconds, window * self.beside_forward)
         return Exchange(seconds, summing.sent_bytes + gathering.sent_bytes)
 
-    def _ends(self, place: Place) -> int:
+    def _ends(self, place: PipelinePlace) -> int:
         return place.parameters - sum(place.chunks) * self.layer
 
     @property
     def _ends_go_early(self) -> bool:
-        return self.zero == 2 and not self.setup.job.model.is_tied
+        return self.zero == 2 and not self.setup.job.model.tied
 
     def _call(self, kind: str, parameters: int) -> Exchange:
         n, size = self.setup.replicas, BYTES * parameters

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from mplearn.config import TransformerConfig, share
 from mplearn.layout import Layout
 from mplearn.planning.machines import Machine
-from mplearn.planning.shapes import ModelShape, share
 
 BYTES = 2  # of a parameter, a gradient or an activation
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedJob:
     """All that stays the same while layouts are compared."""
 
-    model: ModelShape
+    model: TransformerConfig
     batch: int
     machine: Machine
     overlap: bool
@@ -35,17 +35,17 @@ class Slice(NamedTuple):
     recompute: str = "none"
     split_backward: bool = False
 
-    def tokens(self, model: ModelShape) -> int:
+    def tokens(self, model: TransformerConfig) -> int:
         """Those that the rank's matrices multiply."""
         return self.microbatch * share(model.seq, self.cp)
 
-    def own_tokens(self, model: ModelShape) -> int:
-        """Those that it has between the pairs of matrices, at the norms."""
-        pieces = self.cp * (self.tp if self.sequence_parallel else 1)
-        return self.microbatch * share(model.seq, pieces)
+    def own_tokens(self, model: TransformerConfig) -> int:
+        """Those that it has between attention and the MLP, at the norms."""
+        shards = self.cp * (self.tp if self.sequence_parallel else 1)
+        return self.microbatch * share(model.seq, shards)
 
 
-class Place(NamedTuple):
+class PipelinePlace(NamedTuple):
     """One pipeline rank's share of the model."""
 
     rank: int
@@ -56,8 +56,8 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Setup:
-    job: Job
+class RunSetup:
+    job: PlannedJob
     layout: Layout
     microbatch: int
 
@@ -87,17 +87,22 @@ class Setup:
         is_v = self.layout.schedule == "zb-v"
         return (rank, 2 * p - 1 - rank) if is_v else range(rank, self.layout.stages, p)
 
-    def place(self, rank: int) -> Place:
+    def place(self, rank: int) -> PipelinePlace:
         model, tp, stages = self.job.model, self.layout.tp, self.stages_of(rank)
         chunks = tuple(map(self.layers_of, stages))
         first, last = rank == 0, stages[-1] == self.layout.stages - 1
         ends = model.end_parameters(tp, first, last)
-        return Place(rank, chunks, first, last, sum(chunks) * model.layer_parameters(tp) + ends)
+        return PipelinePlace(
+            rank, chunks, first, last, sum(chunks) * model.layer_parameters(tp) + ends
+        )
 
     @cached_property
-    def places(self) -> list[Place]:
+    def places(self) -> list[PipelinePlace]:
         """The pipeline ranks that may be the fullest: the ends, and the first with an extra layer."""
         p = self.layout.pp
         extra = self.job.model.layers % self.layout.stages
         more = {2 * p - extra} if self.layout.schedule == "zb-v" and extra > p else set()
         return [self.place(rank) for rank in sorted({0, p - 1} | more)]
+
+
+Setup = RunSetup  # TEMPORARY

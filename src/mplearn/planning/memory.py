@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mplearn.planning.jobs import BYTES, Job, Place, Setup, Slice
-from mplearn.planning.shapes import share
+from mplearn.config import share
+from mplearn.planning.jobs import BYTES, PipelinePlace, PlannedJob, RunSetup, Slice
 
 OPTIMIZER_BYTES = 12  # a master copy and two moments
 
 
-class Memory(NamedTuple):
+class MemoryParts(NamedTuple):
     parameters: float
     gradients: float
     optimizer: float
@@ -18,7 +18,7 @@ class Memory(NamedTuple):
     working: float  # what lives only while one layer, or the loss, is worked on
 
 
-def saved_by_layer(job: Job, part: Slice) -> int:
+def saved_by_layer(job: PlannedJob, part: Slice) -> int:
     """For one microbatch. In a GPT these are the formulas of Korthikanti et al. 2022."""
     model = job.model
     tokens, at_norms = part.tokens(model), part.own_tokens(model) * model.hidden
@@ -30,7 +30,7 @@ def saved_by_layer(job: Job, part: Slice) -> int:
     return outside + inside + (_saved_by_attention(job, part) if part.recompute == "none" else 0)
 
 
-def _saved_by_attention(job: Job, part: Slice) -> int:
+def _saved_by_attention(job: PlannedJob, part: Slice) -> int:
     model = job.model
     rows = part.tokens(model) * share(model.heads, part.tp)
     # The softmax, and with dropout also its mask and what is left. A fused kernel keeps a row's sum.
@@ -39,7 +39,7 @@ def _saved_by_attention(job: Job, part: Slice) -> int:
     return rows * row + is_ulysses * BYTES * part.tokens(model) * model.widths(part.tp)[0]
 
 
-def chunks_held(setup: Setup, rank: int) -> int:
+def chunks_held(setup: RunSetup, rank: int) -> int:
     """The most forward steps whose backward the rank has not finished."""
     layout, m = setup.layout, setup.microbatches
     p, v = layout.pp, layout.stages // layout.pp
@@ -54,27 +54,27 @@ def chunks_held(setup: Setup, rank: int) -> int:
     return min(v * m, most[layout.schedule])
 
 
-def peak_memory(setup: Setup) -> Memory:
+def peak_memory(setup: RunSetup) -> MemoryParts:
     """That of the fullest GPU."""
     return max((memory_of(setup, place) for place in setup.places), key=sum)
 
 
-def fits(setup: Setup) -> bool:
+def fits(setup: RunSetup) -> bool:
     return sum(peak_memory(setup)) <= setup.job.machine.hardware.memory_bytes
 
 
-def memory_of(setup: Setup, place: Place) -> Memory:
+def memory_of(setup: RunSetup, place: PipelinePlace) -> MemoryParts:
     """At the fuller of two moments: a layer's backward, and the loss, when ZeRO has no layer whole."""
     saved, sent = _activations(setup, place), _sent(setup, place)
     layers = min(2, sum(place.chunks))  # the one in use, and the one in transit
-    in_a_layer = Memory(*_state(setup, place, layers), saved, _working(setup, place) + sent)
+    in_a_layer = MemoryParts(*_state(setup, place, layers), saved, _working(setup, place) + sent)
     if not place.last:
         return in_a_layer
-    at_the_loss = Memory(*_state(setup, place, 0), saved, (4 + BYTES) * _logits(setup) + sent)
+    at_the_loss = MemoryParts(*_state(setup, place, 0), saved, (4 + BYTES) * _logits(setup) + sent)
     return max(in_a_layer, at_the_loss, key=sum)
 
 
-def _state(setup: Setup, place: Place, whole_layers: int) -> tuple[float, float, float]:
+def _state(setup: RunSetup, place: PipelinePlace, whole_layers: int) -> tuple[float, float, float]:
     model, zero, n = setup.job.model, setup.layout.zero, setup.replicas
     tp, whole = setup.layout.tp, place.parameters
     parameters, gradients, optimizer = (
@@ -88,7 +88,7 @@ def _state(setup: Setup, place: Place, whole_layers: int) -> tuple[float, float,
     return BYTES * parameters, BYTES * gradients, OPTIMIZER_BYTES * optimizer
 
 
-def _activations(setup: Setup, place: Place) -> float:
+def _activations(setup: RunSetup, place: PipelinePlace) -> float:
     job, part, model = setup.job, setup.slice, setup.job.model
     held, v = chunks_held(setup, place.rank), len(place.chunks)
     whole_microbatches, rest = divmod(held, v)
@@ -103,11 +103,11 @@ def _activations(setup: Setup, place: Place) -> float:
     return saved
 
 
-def _logits(setup: Setup) -> int:
+def _logits(setup: RunSetup) -> int:
     return setup.slice.tokens(setup.job.model) * share(setup.job.model.vocab, setup.layout.tp)
 
 
-def _working(setup: Setup, place: Place) -> float:
+def _working(setup: RunSetup, place: PipelinePlace) -> float:
     job, part, model = setup.job, setup.slice, setup.job.model
     tokens, mlp = part.tokens(model), model.widths(part.tp)[2] * (1 + model.is_gated)
     recomputed = saved_by_layer(job, part._replace(recompute="none")) - saved_by_layer(job, part)
@@ -119,7 +119,7 @@ def _working(setup: Setup, place: Place) -> float:
     return max(layer, table)
 
 
-def _sent(setup: Setup, place: Place) -> float:
+def _sent(setup: RunSetup, place: PipelinePlace) -> float:
     """A stage's outputs, which are kept until their backward."""
     model = setup.job.model
     outputs = 0 if setup.layout.pp == 1 else chunks_held(setup, place.rank)

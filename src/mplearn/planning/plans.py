@@ -10,10 +10,11 @@ from typing import Any
 from mplearn.errors import UsageError
 from mplearn.layout import Layout
 from mplearn.performance.timeline import format_seconds
+from mplearn.planning.configs import Model
 from mplearn.planning.estimates import LABELS, Estimate, describe, notes_on
-from mplearn.planning.jobs import Job, Setup
+from mplearn.planning.jobs import PlannedJob, RunSetup
 from mplearn.planning.memory import OPTIMIZER_BYTES, fits, peak_memory
-from mplearn.planning.requests import GPU, MOST_GPUS, Model, checked_flags, job_for
+from mplearn.planning.requests import GPU, MOST_GPUS, checked_flags, job_for
 from mplearn.planning.search import Search
 from mplearn.planning.shapes import check_count
 from mplearn.wording import count, format_bytes, table
@@ -24,7 +25,7 @@ class Plan:
     estimates: tuple[Estimate, ...]  # the quickest first. There are none if nothing fits
     reasons: tuple[str, ...]  # why each loses to the first, whose own is ""
     advice: tuple[str, ...]  # if nothing fits, what would
-    _job: Job = field(compare=False)
+    _job: PlannedJob = field(compare=False)
 
     def as_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -128,15 +129,15 @@ def _cause(part: str, loser: Estimate, best: Estimate) -> str:
     return sent if not best.sent_bytes[part] else f"{sent}, on slower links or with less to hide it"
 
 
-def _advice(job: Job, given: Mapping[str, Any], microbatch: int | None) -> Iterator[str]:
+def _advice(job: PlannedJob, given: Mapping[str, Any], microbatch: int | None) -> Iterator[str]:
     gpus, capacity = job.machine.gpus, job.machine.hardware.memory_bytes
     fixed = [f"--{name.replace('_', '-')}" for name in given] + ["--microbatch"] * bool(microbatch)
 
-    def leanest(job: Job, is_free: bool = False) -> Setup | None:
+    def leanest(job: PlannedJob, is_free: bool = False) -> RunSetup | None:
         search = Search(job, {}, None) if is_free else Search(job, given, microbatch)
         return min(search.leanest(), key=lambda setup: sum(peak_memory(setup)), default=None)
 
-    def first_to_fit(jobs: Iterator[Job]) -> Job | None:
+    def first_to_fit(jobs: Iterator[PlannedJob]) -> PlannedJob | None:
         searches = (Search(other, given, microbatch) for other in jobs)
         return next((one.job for one in searches if any(map(fits, one.leanest()))), None)
 
@@ -158,11 +159,13 @@ def _advice(job: Job, given: Mapping[str, Any], microbatch: int | None) -> Itera
     if not job.fused and first_to_fit(iter([replace(job, fused=True)])):
         yield "It would fit on these GPUs with --attention fused."
     lengths = (job.model.seq >> k for k in range(1, job.model.seq.bit_length()))
-    if shorter := first_to_fit(replace(job, model=replace(job.model, seq=s)) for s in lengths):
+    if shorter := first_to_fit(
+        replace(job, model=replace(job.model, positions=s)) for s in lengths
+    ):
         yield f"It would fit on these GPUs with --seq {shorter.model.seq}."
 
 
-def _why_none_is_possible(job: Job, given: Mapping[str, Any], fixed: list[str]) -> str:
+def _why_none_is_possible(job: PlannedJob, given: Mapping[str, Any], fixed: list[str]) -> str:
     gpus, layout = job.machine.gpus, Layout(**given)
     if gpus % layout.ranks or ({"dp", "tp", "pp", "cp"} <= set(given) and layout.ranks != gpus):
         return f"The degrees given multiply to {layout.ranks}, which cannot fill --gpus {gpus}."

@@ -8,15 +8,15 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
+from mplearn.config import share
 from mplearn.errors import UsageError
 from mplearn.layout import Layout, divisors
 from mplearn.performance.hardware import Hardware, resolve
-from mplearn.planning.configs import find_shape
-from mplearn.planning.jobs import Job
+from mplearn.planning.configs import Model, find_config
+from mplearn.planning.jobs import PlannedJob
 from mplearn.planning.machines import FITTED, Machine, nearest_fitted
-from mplearn.planning.shapes import ModelShape, check_count, share
+from mplearn.planning.shapes import check_count
 
-Model = ModelShape | str | os.PathLike[str]
 GPU = Hardware | str | os.PathLike[str]
 
 MOST_GPUS = 2**20
@@ -32,9 +32,9 @@ def job_for(
     attention: str | None,
     gpus_per_node: int,
     gpu_memory: float | None,
-) -> Job:
-    shape = find_shape(model)
-    batch = max(1, USUAL_TOKENS // shape.seq) if batch is None else batch
+) -> PlannedJob:
+    config = find_config(model)
+    batch = max(1, USUAL_TOKENS // config.seq) if batch is None else batch
     check_count("The number of GPUs", gpus, MOST_GPUS)
     check_count("--batch", batch, 2**24)
     check_count("--gpus-per-node", gpus_per_node, MOST_GPUS)
@@ -49,9 +49,9 @@ def job_for(
     if attention not in (None, "fused", "unfused"):
         raise UsageError(f"--attention must be fused or unfused, not {attention!r:.40}.")
     if attention is None:  # as in the published runs. Llama and the H100 came after FlashAttention
-        attention = "unfused" if hardware.name == "A100" and shape.family == "gpt" else "fused"
+        attention = "unfused" if hardware.name == "A100" and config.family == "gpt" else "fused"
     machine = Machine(hardware, FITTED[nearest_fitted(hardware)], gpus, gpus_per_node)
-    return Job(shape, batch, machine, bool(overlap), attention == "fused")
+    return PlannedJob(config, batch, machine, bool(overlap), attention == "fused")
 
 
 def checked_flags(layout: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,12 +14,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from mplearn.config import share
 from mplearn.layout import Layout, divisors
-from mplearn.planning.jobs import BYTES, Job, Setup
+from mplearn.planning.jobs import BYTES, PlannedJob, RunSetup
 from mplearn.planning.memory import fits
 from mplearn.planning.requests import schedules
-from mplearn.planning.shapes import share
-from mplearn.planning.steps import Step
+from mplearn.planning.steps import PlannedStep
 from mplearn.planning.work import Work
 
 TIMINGS = 4  # for each set of degrees. Any more would differ from the best of these by very little
@@ -33,14 +33,14 @@ def degrees_of(layout: Layout) -> Degrees:
 
 
 class Search:
-    def __init__(self, job: Job, given: Mapping[str, Any], microbatch: int | None) -> None:
+    def __init__(self, job: PlannedJob, given: Mapping[str, Any], microbatch: int | None) -> None:
         self.job, self.given, self.microbatch = job, given, microbatch
         self._work = functools.cache(functools.partial(Work, job))
 
-    def quickest(self) -> Iterator[Step]:
+    def quickest(self) -> Iterator[PlannedStep]:
         """The best way to run each set of degrees that fits, in order."""
         order, timed, done = itertools.count(), Counter[Degrees](), set[Degrees]()
-        queue: list[tuple[float, int, Setup, Step | None, bool]] = [
+        queue: list[tuple[float, int, RunSetup, PlannedStep | None, bool]] = [
             (self._least_seconds(setup), next(order), setup, None, False) for setup in self._roots()
         ]
         heapq.heapify(queue)
@@ -51,7 +51,7 @@ class Search:
                 continue
             if step is None:
                 for each in self._variants(setup):
-                    step = Step(each, self._work(each.slice))
+                    step = PlannedStep(each, self._work(each.slice))
                     heapq.heappush(queue, (step.least_seconds(), next(order), each, step, False))
             elif is_timed:
                 done.add(degrees)
@@ -60,12 +60,12 @@ class Search:
                 timed[degrees] += 1
                 heapq.heappush(queue, (step.seconds(), next(order), setup, step, True))
 
-    def leanest(self) -> Iterator[Setup]:
+    def leanest(self) -> Iterator[RunSetup]:
         """For each possible set of degrees, the few ways to run it that hold the least."""
         for layout in self._layouts():
             recomputing = replace(layout, recompute=self.given.get("recompute", "full"))
             for zero, size in itertools.product(self._zeros(layout)[-2:], self._sizes(layout)[:1]):
-                yield Setup(self.job, replace(recomputing, zero=zero), size)
+                yield RunSetup(self.job, replace(recomputing, zero=zero), size)
 
     def _layouts(self) -> Iterator[Layout]:
         """One for each possible set of degrees and kind of context parallelism."""
@@ -91,7 +91,7 @@ class Search:
             if not rest and dp <= self.job.batch and self.given.get("dp", dp) == dp:
                 yield dp, tp, pp, cp
 
-    def _roots(self) -> Iterator[Setup]:
+    def _roots(self) -> Iterator[RunSetup]:
         """Each stands for its variants, under every stage of ZeRO and every schedule."""
         # A fused kernel saves no scores, so selective recomputation would gain nothing.
         recomputes = ["none", "full"] if self.job.fused else ["none", "selective", "full"]
@@ -100,12 +100,12 @@ class Search:
             for recompute in self._open("recompute", recomputes):
                 lean = [replace(base, recompute=recompute, zero=zero) for zero in zeros]
                 for size in sizes:
-                    root = next(filter(fits, (Setup(self.job, one, size) for one in lean)), None)
+                    root = next(filter(fits, (RunSetup(self.job, one, size) for one in lean)), None)
                     if root is None:
                         break  # larger microbatches hold more
                     yield root
 
-    def _variants(self, root: Setup) -> Iterator[Setup]:
+    def _variants(self, root: RunSetup) -> Iterator[RunSetup]:
         """Those that fit. ZeRO's later stages only send more, so they are taken only for room."""
         layout, layers = root.layout, self.job.model.layers
         for choice in schedules(layers, layout.pp, self.given, split=True):
@@ -113,12 +113,12 @@ class Search:
                 variant = replace(layout, **{"chunks": None, "zero": zero, **choice})
                 if variant.stages > layers:
                     break
-                if fits(setup := Setup(self.job, variant, root.microbatch)):
+                if fits(setup := RunSetup(self.job, variant, root.microbatch)):
                     yield setup
                     if zero:
                         break
 
-    def _least_seconds(self, root: Setup) -> float:
+    def _least_seconds(self, root: RunSetup) -> float:
         """The average rank's work and its wait for the first microbatch, then one all-reduce."""
         model, machine, layout = self.job.model, self.job.machine, root.layout
         work = self._work(root.slice._replace(split_backward=False))

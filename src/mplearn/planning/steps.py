@@ -7,7 +7,7 @@ import functools
 from mplearn.errors import UsageError
 from mplearn.parallel.pipeline import build_schedule, time_schedule
 from mplearn.planning.exchanges import Replicas, boundary, tied_embedding
-from mplearn.planning.jobs import Place, Setup
+from mplearn.planning.jobs import PipelinePlace, RunSetup
 from mplearn.planning.work import Cost, Work, total
 
 _UPDATE_BYTES = 34  # a parameter's: AdamW reads 14 and writes 14, and clipping moves 6
@@ -16,8 +16,8 @@ _FEW_PASSES = 1000  # stages × microbatches
 Times = tuple[float, ...]
 
 
-class Step:
-    def __init__(self, setup: Setup, work: Work) -> None:
+class PlannedStep:
+    def __init__(self, setup: RunSetup, work: Work) -> None:
         self.setup, self.work = setup, work
         self.replicas, self.boundary = Replicas(setup, work), boundary(setup)
         forward, backward_input, backward_weight = (cost.seconds for cost in work.layer)
@@ -78,17 +78,17 @@ class Step:
         }
 
     @functools.cached_property
-    def busiest(self) -> Place:
+    def busiest(self) -> PipelinePlace:
         return max(map(self.setup.place, range(self.setup.layout.pp)), key=self._busy)
 
-    def cost_of(self, place: Place) -> Cost:
+    def cost_of(self, place: PipelinePlace) -> Cost:
         """Of all the rank's layers and microbatches."""
         work = self.work
         ends = [*work.embedding * place.first, *work.head * place.last]
         one = total(total(*work.layer).times(sum(place.chunks)), *ends)
         return one.times(self.setup.microbatches)
 
-    def sent_bytes(self, place: Place) -> dict[str, float]:
+    def sent_bytes(self, place: PipelinePlace) -> dict[str, float]:
         cost, m = self.cost_of(place), self.setup.microbatches
         tied = tied_embedding(self.setup, place).sent_bytes
         return {
@@ -118,12 +118,12 @@ class Step:
         turns = layout.schedule == "zb-v" and stage == layout.pp - 1
         return layout.pp > 1 and 0 <= stage < layout.stages - 1 and not turns
 
-    def _sends(self, place: Place) -> int:
+    def _sends(self, place: PipelinePlace) -> int:
         layout = self.setup.layout
         turns = layout.schedule == "zb-v" and place.rank == layout.pp - 1
         return (2 * len(place.chunks) - place.first - place.last - 2 * turns) * (layout.pp > 1)
 
-    def _with_replicas(self, place: Place) -> Times:
+    def _with_replicas(self, place: PipelinePlace) -> Times:
         """Seconds and bytes, for one microbatch."""
         replicas, layers = self.replicas, sum(place.chunks)
         parts = replicas.layer_forward, replicas.layer_backward, replicas.each_microbatch(place)
@@ -131,7 +131,7 @@ class Step:
             layers * (forward + backward) + ends for forward, backward, ends in zip(*parts)
         )
 
-    def _busy(self, place: Place) -> float:
+    def _busy(self, place: PipelinePlace) -> float:
         """With one microbatch."""
         ends = [*self.work.embedding * place.first, *self.work.head * place.last]
         seconds = sum(place.chunks) * sum(self._layer) + sum(cost.seconds for cost in ends)
@@ -168,3 +168,6 @@ def _makespan(name: str, p: int, m: int, costs: tuple[Times, ...], delay: float)
         return timed(m)
     start = timed(few)
     return start + (timed(few + p) - start) * (m - few) / p
+
+
+Step = PlannedStep  # TEMPORARY

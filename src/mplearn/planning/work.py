@@ -1,14 +1,14 @@
 """One rank's work on one microbatch: in a layer, in the embedding and in the head.
 
-A matrix product is paid for by its FLOPs. All else is paid for by the bytes that it reads and writes.
+A matmul is paid for by its FLOPs. All else is paid for by the bytes that it reads and writes.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from mplearn.planning.jobs import BYTES, Job, Slice
-from mplearn.planning.shapes import share
+from mplearn.config import share
+from mplearn.planning.jobs import BYTES, PlannedJob, Slice
 
 # The bytes that a well-fused kernel moves for each element, in forward and in backward.
 _NORM = 4, 10
@@ -56,7 +56,7 @@ def joined(*parts: Passes) -> Passes:
 
 
 class Work:
-    def __init__(self, job: Job, part: Slice) -> None:
+    def __init__(self, job: PlannedJob, part: Slice) -> None:
         self.job, self.part, self.machine, self.model = job, part, job.machine, job.model
         self.tokens, self.own_tokens = part.tokens(job.model), part.own_tokens(job.model)
         self.layer, self.embedding, self.head = self._layer(), self._embedding(), self._head()
@@ -68,7 +68,7 @@ class Work:
         between_pairs = self._elementwise(self.own_tokens * model.hidden, *between)
         layer = joined(
             self._column(queries + 2 * keys),
-            self._elementwise(tokens * (queries + keys) * model.is_gated, _ROTARY),
+            self._elementwise(tokens * (queries + keys) * model.has_rope, _ROTARY),
             self._attention(),
             self._row(queries),
             between_pairs,
@@ -123,11 +123,11 @@ class Work:
     def _column(self, outputs: int) -> Passes:
         products = self._products(self.model.hidden, outputs)
         call, product = self._among_tensor_ranks, products.forward.compute  # the three are alike
-        # Backward hides a call behind each of its products, unless the two are run apart.
+        # Backward hides a collective behind each of its matmuls, unless the two are run apart.
         other = 0.0 if self.part.split_backward else product
         if not self.part.sequence_parallel:
             return joined(products, Passes(backward_input=call("all_reduce", other)))
-        own = product * self.job.overlap  # a product that starts on the pieces as they arrive
+        own = product * self.job.overlap  # a matmul that starts on the shards as they arrive
         gather_again = call("all_gather", max(own, other))
         calls = call("all_gather", own), call("reduce_scatter", max(own, other)), gather_again
         return joined(products, Passes(*calls))
@@ -157,7 +157,7 @@ class Work:
         return self.part.cp_method == "ring"
 
     def _fused_attention(self) -> Passes:
-        """It skips the half that the mask hides, and backward finds the scores again: 5 products."""
+        """It skips the half that the mask hides, and backward finds the scores again: 5 matmuls."""
         queries, keys, _ = self.model.widths(self.part.tp)
         product = self.tokens * self.model.seq * queries
         moved = BYTES * self.tokens * 2 * (queries + keys)
@@ -169,7 +169,7 @@ class Work:
         return Passes(kernel(2 * product, moved), kernel(5 * product, 2 * moved))
 
     def _unfused_attention(self) -> Passes:
-        """Two products forward and four backward, and every score goes through memory between."""
+        """Two matmuls forward and four backward, and every score goes through memory between."""
         model, part = self.model, self.part
         heads, queries = share(model.heads, part.tp), model.widths(part.tp)[0]
         rows = self.tokens // part.microbatch
