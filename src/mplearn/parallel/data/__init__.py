@@ -1,6 +1,6 @@
-"""Data parallelism, and ZeRO, which shares out what its replicas would each hold in full."""
+"""Data parallelism and ZeRO. Read `ddp.py` and `bucket.py`, then `zero1.py` to `zero3.py`."""
 
+from .ddp import DataParallel
 from .optimizer import ShardedOptimizer
-from .wrapper import DataParallel
 
 __all__ = ["DataParallel", "ShardedOptimizer"]

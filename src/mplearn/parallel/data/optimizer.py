@@ -1,4 +1,4 @@
-"""An optimizer for which each rank updates only its own part of the parameters."""
+"""An optimizer for which each rank updates only its own shard of the parameters."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 from ..clipping import global_norm
-from ..communication import sum_over_ranks
-from .buckets import Bucket
-from .reducing import Reducer
-from .wrapper import DataParallel
+from .bucket import Bucket
+from .ddp import DataParallel
 
 _NOT_ELEMENTWISE = ("LBFGS", "Adafactor", "Muon", "SparseAdam")
 
@@ -50,16 +50,16 @@ class ShardedOptimizer:
                 "an optimizer that treats each element on its own, such as AdamW or SGD."
             )
         self.model, model.has_optimizer = model, True
-        self._sharing: Bucket | None = None
-        self._fragments: dict[Reducer, list[Fragment]] = {}
-        for reducer in model.reducers:
-            shard = reducer.bucket.shard
-            # With 32 bits or more, this is the shard itself.
-            master = shard.to(torch.promote_types(shard.dtype, torch.float32))
-            self._fragments[reducer] = [
+        self._masters: dict[Bucket, Tensor] = {}
+        self._fragments: dict[Bucket, list[Fragment]] = {}
+        for bucket in model.buckets:
+            precision = torch.promote_types(bucket.shard.dtype, torch.float32)
+            master = self._masters[bucket] = bucket.shard.to(precision)  # from 32 bits, no copy
+            self._fragments[bucket] = [
                 Fragment(parameter, elements, master[place], place)
-                for parameter, elements, place in reducer.bucket.fragments()
+                for parameter, elements, place in bucket.fragments()
             ]
+        self._last_shared = model.buckets[0]
         masters = {fragment.parameter: fragment.master for fragment in self.fragments()}
         special = [
             {**group, "params": [masters.pop(p) for p in group["params"] if p in masters]}
@@ -67,6 +67,68 @@ class ShardedOptimizer:
         ]
         self._versions = {parameter: parameter._version for parameter in model.parameters()}
         self.inner = kind([{"params": list(masters.values())}, *special], **options)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """A bucket at a time, so that one's all-gather runs while the next is being updated."""
+        self._check_buffers()
+        for bucket in self.model.buckets:
+            if bucket.grad is not None:
+                self._update(bucket, bucket.grad)
+                self._share(bucket)
+        self._last_shared.wait_for_gather()
+
+    def _update(self, bucket: Bucket, grad: Tensor) -> None:
+        if self._masters[bucket] is not bucket.shard:
+            self._follow_changes(bucket)
+            grad = grad.to(self._masters[bucket].dtype)
+        for parameter, _, master, place in self._fragments[bucket]:
+            master.grad = grad[place] if parameter.requires_grad else None
+        self.inner.step()  # which skips the other buckets' fragments, as they have no gradient
+        for fragment in self._fragments[bucket]:
+            fragment.master.grad = None
+
+    def _share(self, bucket: Bucket) -> None:
+        if self._masters[bucket] is not bucket.shard:
+            bucket.shard.copy_(self._masters[bucket])  # rounds to 16 bits
+        self._last_shared.wait_for_gather()  # one at a time, since each needs a copy of its shard
+        bucket.after_update()
+        self._last_shared = bucket
+
+    @torch.no_grad()
+    def share_masters(self) -> None:
+        """Bring the model up to date, after the masters have been changed, as by loading them."""
+        for bucket in self.model.buckets:
+            self._share(bucket)
+        self._last_shared.wait_for_gather()
+
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Clip by the whole model's norm and return it, also under tensor and pipeline parallelism."""
+        if not max_norm > 0:
+            raise ValueError(f"max_norm must be positive, not {max_norm}.")
+        squares: dict[nn.Parameter, Tensor] = {}
+        for group in dict.fromkeys(bucket.group for bucket in self.model.buckets):
+            squares |= self._squared_norms([b for b in self.model.buckets if b.group is group])
+        norm = global_norm(self.model.module, squares)
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # as torch's own
+        for bucket in self.model.buckets:
+            if bucket.grad is not None:
+                bucket.grad.mul_(factor)
+        return norm
+
+    def _squared_norms(self, buckets: list[Bucket]) -> dict[nn.Parameter, Tensor]:
+        """Of each parameter's gradient, for buckets that have one group. It takes one all-reduce."""
+        norms: dict[nn.Parameter, Tensor] = {}
+        for bucket in buckets:
+            norms |= dict.fromkeys(bucket.parameters, self._masters[bucket].new_zeros(()))
+            if bucket.grad is not None:
+                for parameter, _, master, place in self._fragments[bucket]:
+                    norms[parameter] = vector_norm(bucket.grad[place], dtype=master.dtype)
+        squares = torch.stack(list(norms.values())).square()
+        if buckets[0].shards > 1:  # a rank has seen only its fragments, so these are partial sums
+            dist.all_reduce(squares, group=buckets[0].group)
+        return dict(zip(norms, squares))
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -101,87 +163,29 @@ class ShardedOptimizer:
             fragment.master.copy_(values)
         self.share_masters()
 
-    @torch.no_grad()
-    def step(self) -> None:
-        """A bucket at a time, so that one's new values travel while the next is being updated."""
-        if not all(reducer.bucket.holds_its_parameters() for reducer in self._fragments):
+    def _places(self) -> list[list[int]]:
+        numbers = {parameter: number for number, parameter in enumerate(self.model.parameters())}
+        return [[numbers[f.parameter], f.elements.start, f.elements.stop] for f in self.fragments()]
+
+    def _follow_changes(self, bucket: Bucket) -> None:
+        """A master would undo what others have done to its parameter, such as `load_state_dict`."""
+        for parameter, _, master, place in self._fragments[bucket]:
+            if parameter._version != self._versions[parameter]:
+                self._versions[parameter], values = parameter._version, bucket.shard[place]
+                master.copy_(master.where(master.to(values.dtype) == values, values))
+
+    def _check_buffers(self) -> None:
+        """`.to()` and `deepcopy` give a parameter other memory. ZeRO-3's next gather undoes that."""
+        if self.model.zero < 3 and any(
+            parameter.untyped_storage() is not bucket.flat.untyped_storage()
+            for bucket in self.model.buckets
+            for parameter in bucket.parameters
+        ):
             raise ValueError(
                 "The parameters have left DataParallel's buffers, so an update would not reach them. "
                 "Move, convert or copy the module before you wrap it, and do not call "
                 "flatten_parameters()."
             )
-        for reducer, fragments in self._fragments.items():
-            if reducer.grad is None:
-                continue
-            for fragment in fragments:
-                self._follow_changes(fragment, reducer.bucket)
-                if fragment.parameter.requires_grad:
-                    fragment.master.grad = reducer.grad[fragment.place].to(fragment.master.dtype)
-            self.inner.step()  # which skips all that have no gradient
-            for fragment in fragments:
-                fragment.master.grad = None
-            self._start_sharing(reducer)
-        self._finish_sharing()
-
-    @torch.no_grad()
-    def share_masters(self) -> None:
-        """Bring the model up to date, after the masters have been changed, as by loading them."""
-        for reducer in self._fragments:
-            self._start_sharing(reducer)
-        self._finish_sharing()
-
-    @torch.no_grad()
-    def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Clip by the whole model's norm and return it, also under tensor and pipeline parallelism."""
-        if not max_norm > 0:
-            raise ValueError(f"max_norm must be positive, not {max_norm}.")
-        parameters = [p for reducer in self._fragments for p in reducer.bucket.parameters]
-        shard = self.model.reducers[0].bucket.shard
-        squares = shard.new_zeros(
-            len(parameters), dtype=torch.promote_types(shard.dtype, torch.float32)
-        )
-        square_of = dict(zip(parameters, squares))
-        for reducer, fragments in self._fragments.items():
-            for fragment in fragments:
-                if reducer.grad is not None:
-                    grad = reducer.grad[fragment.place].to(squares.dtype)
-                    square_of[fragment.parameter].add_(grad.square().sum())
-        if self.model.zero:  # each rank has only fragments of the gradients
-            squares.copy_(sum_over_ranks(squares, self.model.group))
-        norm = global_norm(self.model.module, square_of)
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # as torch's own
-        for reducer in self._fragments:
-            if reducer.grad is not None:
-                reducer.grad.mul_(factor)
-        return norm
-
-    def _places(self) -> list[list[int]]:
-        numbers = {parameter: number for number, parameter in enumerate(self.model.parameters())}
-        return [[numbers[f.parameter], f.elements.start, f.elements.stop] for f in self.fragments()]
-
-    def _follow_changes(self, fragment: Fragment, bucket: Bucket) -> None:
-        """A master would undo what others have done to its parameter, such as `load_state_dict`."""
-        parameter, _, master, place = fragment
-        if master.dtype != parameter.dtype and parameter._version != self._versions[parameter]:
-            self._versions[parameter], values = parameter._version, bucket.shard[place]
-            master.copy_(master.where(master.to(values.dtype) == values, values))
-
-    def _start_sharing(self, reducer: Reducer) -> None:
-        bucket = reducer.bucket
-        for fragment in self._fragments[reducer]:
-            if fragment.master.dtype != bucket.shard.dtype:
-                bucket.shard[fragment.place] = fragment.master
-        if bucket.zero == 3:
-            bucket.release()  # whatever was gathered is stale now
-        else:
-            self._finish_sharing()  # one at a time, since each needs a copy of its shard
-            bucket.start_gathering()
-            self._sharing = bucket
-
-    def _finish_sharing(self) -> None:
-        if self._sharing is not None:
-            self._sharing.finish_gathering()
-            self._sharing = None
 
 
 def _checked_groups(groups: Iterable[Any], model: DataParallel) -> list[dict[str, Any]]:

@@ -1,0 +1,144 @@
+"""A bucket: parameters that lie end to end in one buffer, so that one collective serves them all."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..shards import Group, rank_and_size
+
+
+@dataclass
+class GradSync:
+    """What the buckets share while one batch's gradients are summed."""
+
+    weight: Tensor  # this rank's share of the whole batch's tokens
+    microbatches: int
+    unsent: list[Bucket]  # in the order that every rank follows
+    in_flight: Bucket | None = None  # ZeRO sends one at a time
+
+
+class Bucket:
+    """The parameters become views of `flat`. Their gradients are summed in `flat_grad`."""
+
+    def __init__(self, parameters: list[nn.Parameter], group: Group, shards: int = 1) -> None:
+        self.parameters, self.group, self.shards = parameters, group, shards
+        self.ranks = rank_and_size(group)[1]
+        *starts, self.numel = itertools.accumulate((p.numel() for p in parameters), initial=0)
+        self.places = {p: slice(at, at + p.numel()) for p, at in zip(parameters, starts)}
+        self.flat = parameters[0].new_zeros(self.numel + -self.numel % shards)  # padded to divide
+        for parameter, view in self.views_of(self.flat).items():
+            parameter.data = view.copy_(parameter.detach())
+        if self.ranks > 1:
+            dist.broadcast(self.flat, group=group, group_src=0)
+
+        # The optimizer updates `shard`, the part `own` of `flat`, by `grad`. Here that is all of it.
+        self.own, self.shard = slice(0, self.numel), self.flat
+        self.grad: Tensor | None = None
+        self.flat_grad = self.flat.new_empty(0)  # allocated when the first gradient comes
+        self.slots: dict[nn.Parameter, Tensor] = {}  # each parameter's view of `flat_grad`
+        self.counts: dict[nn.Parameter, int] = {}  # of gradients in each slot. The others are stale
+        self.reducing: dist.Work | None = None
+
+    def on_gradient(self, parameter: nn.Parameter, sync: GradSync) -> None:
+        """Autograd has just written `parameter.grad`."""
+        if self not in sync.unsent:
+            raise ValueError(_TOO_LATE.format(sync.microbatches))
+        self.take_gradient(parameter, sync.weight)
+        # Strictly in order, so that ranks agree even if one of them leaves a parameter unused.
+        while sync.unsent and sync.unsent[0].is_full(sync.microbatches):
+            sync.unsent.pop(0).start_reduce(sync)
+
+    def start_reduce(self, sync: GradSync) -> None:
+        self.close(sync.weight)
+        if self.ranks > 1:
+            self.reducing = dist.all_reduce(self.flat_grad, group=self.group, async_op=True)
+
+    def finish_reduce(self) -> None:
+        self.wait_for_reduce()
+        self.grad = self.flat_grad
+        for parameter, slot in self.slots.items():
+            parameter.grad = slot if parameter.requires_grad else None
+
+    # That is the algorithm. The rest keeps the buffers in order.
+
+    def take_gradient(self, parameter: nn.Parameter, weight: Tensor) -> None:
+        """Move the parameter's gradient into its slot, times this rank's share of the batch."""
+        assert parameter.grad is not None
+        grad, parameter.grad = parameter.grad.detach().to_dense(), None
+        if parameter in self.counts:
+            self.slot_of(parameter).addcmul_(grad, weight)
+        else:
+            torch.mul(grad, weight, out=self.slot_of(parameter))
+        self.counts[parameter] = self.counts.get(parameter, 0) + 1
+
+    def is_full(self, microbatches: int) -> bool:
+        return len(self.counts) == len(self.places) and min(self.counts.values()) >= microbatches
+
+    def close(self, weight: Tensor) -> None:
+        """Fill the slots that the hook has not, so that `flat_grad` can be sent."""
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                self.take_gradient(parameter, weight)
+            elif parameter not in self.counts:  # unused here, but perhaps not on other ranks
+                self.slot_of(parameter).zero_()
+        self.counts.clear()
+
+    def wait_for_reduce(self) -> None:
+        if self.reducing is not None:
+            reducing, self.reducing = self.reducing, None
+            reducing.wait()
+
+    def reset(self) -> None:
+        """Get ready for another batch."""
+        self.wait_for_reduce()  # if the last batch raised, one may be left
+        self.counts.clear()
+        self.keep_earlier_gradients()
+
+    def keep_earlier_gradients(self) -> None:
+        """They are sums already, so they take no weight, and one rank alone adds them to the next."""
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                slot = self.slot_of(parameter).copy_(parameter.grad.detach())
+                if dist.get_rank(self.group):
+                    slot.zero_()
+                self.counts[parameter], parameter.grad = 0, None
+
+    def slot_of(self, parameter: nn.Parameter) -> Tensor:
+        if not self.slots:
+            self.flat_grad = self.shard.new_empty(self.flat.shape)
+            self.flat_grad[self.numel :] = 0  # the padding
+            self.slots = self.views_of(self.flat_grad)
+        return self.slots[parameter]
+
+    def views_of(self, flat: Tensor) -> dict[nn.Parameter, Tensor]:
+        return {p: flat[place].view(p.shape) for p, place in self.places.items()}
+
+    # What `ShardedOptimizer` asks of a bucket.
+
+    def fragments(self) -> Iterator[tuple[nn.Parameter, range, slice]]:
+        """Each parameter that `shard` has some of: which of its elements, and where in `shard`."""
+        offset = self.own.start
+        for parameter, place in self.places.items():
+            start, stop = max(place.start, offset), min(place.stop, self.own.stop)
+            if start < stop:
+                elements = range(start - place.start, stop - place.start)
+                yield parameter, elements, slice(start - offset, stop - offset)
+
+    def after_update(self) -> None:
+        """Every rank has made the whole update, so there is nothing to gather."""
+
+    def wait_for_gather(self) -> None:
+        """Nor is there anything to wait for."""
+
+
+_TOO_LATE = (
+    "A gradient came after its bucket had been sent, at the end of {} backward passes. Pass "
+    "synchronized() the number of microbatches, or a multiple of it if a split backward meets one "
+    "layer several times."
+)

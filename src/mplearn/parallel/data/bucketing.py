@@ -1,0 +1,108 @@
+"""Which parameters share a bucket, and what becomes of tied, frozen and `meta` ones."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from ..modules import ParallelModule, parallel_modules
+from ..shards import Group, rank_and_size
+from .bucket import Bucket
+from .state_dicts import add_zero3_hooks
+from .zero1 import Zero1Bucket
+from .zero2 import Zero2Bucket
+from .zero3 import Units, Zero3Bucket
+
+STAGES = Bucket, Zero1Bucket, Zero2Bucket, Zero3Bucket
+Fill = Callable[[list[nn.Parameter]], object]
+
+
+def make_buckets(
+    module: nn.Module,
+    group: Group,
+    zero: int,
+    bucket_bytes: int,
+    units: Iterable[nn.Module] | None,
+    fill: Fill | None,
+) -> tuple[list[Bucket], list[Bucket], Callable[[], contextlib.AbstractContextManager[None]]]:
+    """The buckets to send during backward, those to send after it, and a context to run `module` in."""
+    if type(zero) is not int or not 0 <= zero <= 3:
+        raise ValueError(f"zero must be 0, 1, 2 or 3, not {zero!r}.")
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    if not trained:
+        raise ValueError("This module has no parameter that needs a gradient.")
+
+    def buckets_of(parameters: Iterable[nn.Parameter], limit: float = math.inf) -> Iterator[Any]:
+        for run in _runs(parameters, limit):
+            if fill is not None:
+                fill(run)
+            yield STAGES[zero](run, group)
+
+    untied = set(trained) - _tied(module)
+    if zero == 3:  # a bucket is what is gathered at once
+        chosen = _layers_of(module) if units is None else _checked_units(units, module)
+        own = {unit: [p for p in unit.parameters() if p in untied] for unit in chosen}
+        by_unit = {unit: list(buckets_of(some)) for unit, some in own.items() if some}
+        early = [bucket for buckets in by_unit.values() for bucket in buckets]
+    else:  # backward reaches the last parameters first
+        early = list(buckets_of((p for p in trained[::-1] if p in untied), bucket_bytes))
+    taken = {parameter for bucket in early for parameter in bucket.parameters}
+    late = list(buckets_of(p for p in trained if p not in taken))
+    _replicate_untrained(module, group, fill)
+    if zero < 3:
+        return early, late, contextlib.nullcontext
+    add_zero3_hooks(module, early + late)
+    return early, late, Units(by_unit, late).in_use
+
+
+def _runs(parameters: Iterable[nn.Parameter], limit: float) -> Iterator[list[nn.Parameter]]:
+    """Runs of parameters of one dtype. A run ends once it has `limit` bytes."""
+    by_dtype: dict[object, list[nn.Parameter]] = {}
+    for parameter in parameters:
+        run = by_dtype.setdefault(parameter.dtype, [])
+        run.append(parameter)
+        if sum(each.nbytes for each in run) >= limit:
+            yield by_dtype.pop(parameter.dtype)
+    yield from by_dtype.values()
+
+
+def _tied(module: nn.Module) -> set[nn.Parameter]:
+    """Their gradients come in parts, so they must wait for the end of backward."""
+    uses = Counter(p for _, p in module.named_parameters(remove_duplicate=False))
+    across_ranks = {p for part in parallel_modules(module) for p in part.tied_parameters()}
+    return {parameter for parameter, count in uses.items() if count > 1} | across_ranks
+
+
+def _replicate_untrained(module: nn.Module, group: Group, fill: Fill | None) -> None:
+    frozen = [parameter for parameter in module.parameters() if not parameter.requires_grad]
+    if fill is not None and frozen:
+        fill(frozen)
+    if rank_and_size(group)[1] > 1:
+        for tensor in (*frozen, *module.buffers()):
+            tensor.data = tensor.data.contiguous()
+            dist.broadcast(tensor.data, group=group, group_src=0)
+
+
+def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost members of an `nn.ModuleList` or `nn.Sequential` that have a `forward`."""
+    if isinstance(module, ParallelModule) and module.reads_all_parameters:
+        yield module
+        return
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    for child in module.children():
+        has_forward = type(child).forward is not nn.Module.forward
+        yield from [child] if is_list and has_forward else _layers_of(child)
+
+
+def _checked_units(units: Iterable[nn.Module], module: nn.Module) -> list[nn.Module]:
+    units, parts = list(units), set(module.modules())
+    within = Counter(part for unit in units for part in unit.modules() if unit in parts)
+    if any(within[unit] != 1 for unit in units):
+        raise ValueError("units must be parts of the module, and none may lie inside another.")
+    return units

@@ -1,0 +1,65 @@
+"""ZeRO-1 (Rajbhandari et al. 2020, arXiv 1910.02054): each rank updates only its own shard.
+
+An all-reduce is a reduce-scatter and then an all-gather. Put the optimizer's step between the two,
+and a rank needs the optimizer's state only for its shard. The traffic stays the same.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..shards import Group, rank_and_size
+from .bucket import Bucket, GradSync
+
+# torch 2.13 renamed these two.
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+
+class Zero1Bucket(Bucket):
+    """`flat` is cut into equal shards, wherever the boundaries fall among the parameters."""
+
+    def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
+        rank, ranks = rank_and_size(group)
+        super().__init__(parameters, group, shards=ranks)
+        size = len(self.flat) // ranks
+        self.own = slice(rank * size, (rank + 1) * size)
+        self.shard = self.flat[self.own]
+        self.incoming: Tensor | None = None  # the reduce-scatter's output
+        self.gathering: dist.Work | None = None
+
+    def start_reduce(self, sync: GradSync) -> None:
+        """In place of the all-reduce: a rank needs the summed gradient only for its shard."""
+        if sync.in_flight is not None:  # or buffers would pile up behind a slow network
+            sync.in_flight.finish_reduce()
+        self.close(sync.weight)
+        sync.in_flight, self.incoming = self, self.flat_grad
+        if self.ranks > 1:
+            self.incoming = out = torch.empty_like(self.shard)
+            self.reducing = reduce_scatter(out, self.flat_grad, group=self.group, async_op=True)
+
+    def finish_reduce(self) -> None:
+        self.wait_for_reduce()
+        total, self.incoming = self.incoming, None
+        if total is not None:
+            self.grad = self.store(total) if self.grad is None else self.grad.add_(total)
+
+    def after_update(self) -> None:
+        """The optimizer has updated `shard`. Fetch the shards that the other ranks have updated."""
+        if self.ranks > 1:
+            mine = self.shard.clone()  # the input may not be a part of the output
+            self.gathering = all_gather(self.flat, mine, group=self.group, async_op=True)
+
+    def wait_for_gather(self) -> None:
+        if self.gathering is not None:
+            gathering, self.gathering = self.gathering, None
+            gathering.wait()
+
+    def store(self, total: Tensor) -> Tensor:
+        return self.flat_grad[self.own].copy_(total)  # there, it takes no more memory
+
+    def keep_earlier_gradients(self) -> None:
+        if self.grad is not None and self.slots:  # it lies in `flat_grad`, which will be reused
+            self.grad = self.grad.clone()
