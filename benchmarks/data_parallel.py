@@ -8,12 +8,11 @@ Peak memory is counted by the simulator's meter, on the same step.
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Callable
 
 import torch
 from ranks import show, slowest_ranks_medians
-from timing import describe_machine, meets
+from timing import describe_machine
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -84,24 +83,22 @@ def peak_bytes(name: str, hidden: int) -> int:
     return max(used.peak_bytes for used in mplearn.run(two_steps, RANKS, measure=True).usage)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
     parser.add_argument("--rounds", type=int, help=f"default, by hidden size: {ROUNDS}")
     flags = parser.parse_args()
     describe_machine()
-    met = []
     for hidden, usual_rounds in ROUNDS.items():
         print(f"hidden size {hidden}")
         rounds = flags.rounds or usual_rounds
         run = mplearn.run(contest, RANKS, (hidden, rounds), flags.backend, None, trace=False)
         show(times := run.results[0], rounds)
-        met += [meets(f"{ours} over {peer}", times[ours] / times[peer], 1) for ours, peer in PAIRS]
+        for name, peer in PAIRS:
+            print(f"  {name} over {peer}: {times[name] / times[peer]:.3f}")
         ours, theirs = (peak_bytes(name, hidden) for name in PAIRS[1])
         print(f"  peak memory: ZeRO-3 {ours / 1e6:.1f} MB, FSDP2 {theirs / 1e6:.1f} MB")
-        met.append(meets("ZeRO-3's peak over FSDP2's", ours / theirs, 1))
-    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

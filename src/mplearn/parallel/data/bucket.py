@@ -17,7 +17,6 @@ from ..shards import Group, rank_and_size
 class GradSync:
     """What the buckets share while one batch's gradients are summed."""
 
-    weight: Tensor  # this rank's share of the whole batch's tokens
     microbatches: int
     unsent: list[Bucket]  # in the order that every rank follows
     in_flight: Bucket | None = None  # ZeRO sends one at a time
@@ -49,13 +48,13 @@ class Bucket:
         """Autograd has just written `parameter.grad`."""
         if self not in sync.unsent:
             raise ValueError(_TOO_LATE.format(sync.microbatches))
-        self.take_gradient(parameter, sync.weight)
+        self.take_gradient(parameter)
         # Strictly in order, so that ranks agree even if one of them leaves a parameter unused.
         while sync.unsent and sync.unsent[0].is_full(sync.microbatches):
             sync.unsent.pop(0).start_reduce(sync)
 
     def start_reduce(self, sync: GradSync) -> None:
-        self.close(sync.weight)
+        self.close()
         if self.ranks > 1:
             self.reducing = dist.all_reduce(self.flat_grad, group=self.group, async_op=True)
 
@@ -67,24 +66,24 @@ class Bucket:
 
     # That is the algorithm. The rest keeps the buffers in order.
 
-    def take_gradient(self, parameter: nn.Parameter, weight: Tensor) -> None:
+    def take_gradient(self, parameter: nn.Parameter) -> None:
         """Move the parameter's gradient into its slot, times this rank's share of the batch."""
         assert parameter.grad is not None
         grad, parameter.grad = parameter.grad.detach().to_dense(), None
         if parameter in self.counts:
-            self.slot_of(parameter).addcmul_(grad, weight)
+            self.slot_of(parameter).addcmul_(grad, self.weight)
         else:
-            torch.mul(grad, weight, out=self.slot_of(parameter))
+            torch.mul(grad, self.weight, out=self.slot_of(parameter))
         self.counts[parameter] = self.counts.get(parameter, 0) + 1
 
     def is_full(self, microbatches: int) -> bool:
         return len(self.counts) == len(self.places) and min(self.counts.values()) >= microbatches
 
-    def close(self, weight: Tensor) -> None:
+    def close(self) -> None:
         """Fill the slots that the hook has not, so that `flat_grad` can be sent."""
         for parameter in self.parameters:
             if parameter.grad is not None:
-                self.take_gradient(parameter, weight)
+                self.take_gradient(parameter)
             elif parameter not in self.counts:  # unused here, but perhaps not on other ranks
                 self.slot_of(parameter).zero_()
         self.counts.clear()
@@ -94,8 +93,9 @@ class Bucket:
             reducing, self.reducing = self.reducing, None
             reducing.wait()
 
-    def reset(self) -> None:
-        """Get ready for another batch."""
+    def reset(self, weight: Tensor) -> None:
+        """Get ready for another batch, of whose tokens this rank has the share `weight`."""
+        self.weight = weight.detach().to(torch.promote_types(self.flat.dtype, torch.float32))
         self.wait_for_reduce()  # if the last batch raised, one may be left
         self.counts.clear()
         self.keep_earlier_gradients()

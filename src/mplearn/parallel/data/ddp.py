@@ -76,8 +76,8 @@ class DataParallel(nn.Module):
         everyones = sum_over_ranks(count, self.group) if total is None else total
         weight = count / (everyones + (everyones == 0))
         for bucket in self.buckets:
-            bucket.reset()
-        sync = self._sync = GradSync(weight.detach(), microbatches, list(self.buckets))
+            bucket.reset(weight)
+        sync = self._sync = GradSync(microbatches, list(self.buckets))
         try:
             with self._in_use():
                 yield weight  # the caller's backward runs here, and calls the hooks

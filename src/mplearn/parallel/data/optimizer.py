@@ -82,8 +82,8 @@ class ShardedOptimizer:
         if self._masters[bucket] is not bucket.shard:
             self._follow_changes(bucket)
             grad = grad.to(self._masters[bucket].dtype)
-        for parameter, _, master, place in self._fragments[bucket]:
-            master.grad = grad[place] if parameter.requires_grad else None
+        for fragment, part in self._split(bucket, grad):
+            fragment.master.grad = part if fragment.parameter.requires_grad else None
         self.inner.step()  # which skips the other buckets' fragments, as they have no gradient
         for fragment in self._fragments[bucket]:
             fragment.master.grad = None
@@ -123,8 +123,8 @@ class ShardedOptimizer:
         for bucket in buckets:
             norms |= dict.fromkeys(bucket.parameters, self._masters[bucket].new_zeros(()))
             if bucket.grad is not None:
-                for parameter, _, master, place in self._fragments[bucket]:
-                    norms[parameter] = vector_norm(bucket.grad[place], dtype=master.dtype)
+                for fragment, part in self._split(bucket, bucket.grad):
+                    norms[fragment.parameter] = vector_norm(part, dtype=fragment.master.dtype)
         squares = torch.stack(list(norms.values())).square()
         if buckets[0].shards > 1:  # a rank has seen only its fragments, so these are partial sums
             dist.all_reduce(squares, group=buckets[0].group)
@@ -138,7 +138,13 @@ class ShardedOptimizer:
         return [fragment for fragments in self._fragments.values() for fragment in fragments]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.model.zero_grad(set_to_none)
+        if set_to_none:  # quicker than the model's own walk over all its modules
+            for bucket in self.model.buckets:
+                bucket.grad = None
+                for parameter in bucket.parameters:
+                    parameter.grad = None
+        else:
+            self.model.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's masters and their state. Each rank has its own, for this one layout."""
@@ -162,6 +168,10 @@ class ShardedOptimizer:
         for fragment, values in zip(self.fragments(), state["masters"]):
             fragment.master.copy_(values)
         self.share_masters()
+
+    def _split(self, bucket: Bucket, grad: Tensor) -> Iterable[tuple[Fragment, Tensor]]:
+        sizes = [len(fragment.elements) for fragment in self._fragments[bucket]]
+        return zip(self._fragments[bucket], grad[: sum(sizes)].split_with_sizes(sizes))
 
     def _places(self) -> list[list[int]]:
         numbers = {parameter: number for number, parameter in enumerate(self.model.parameters())}
