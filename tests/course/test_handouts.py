@@ -5,6 +5,7 @@ import pytest
 
 import mplearn
 from mplearn.course import handouts, notebooks
+from mplearn.course.catalogue import LESSON_OF
 from mplearn.course.exercises import EXERCISES
 from tests.support import ROOT
 
@@ -43,6 +44,7 @@ def test_every_exercise_has_one_answer_cell_in_its_lessons_notebook():
         if notebooks.labels(cell)
     ]
     assert found == [(exercise.id, exercise.lesson) for exercise in EXERCISES.values()]
+    assert found == list(LESSON_OF.items())
 
 
 @pytest.mark.parametrize("path", SOLUTIONS, ids=lambda path: path.stem)
@@ -56,6 +58,20 @@ def test_the_committed_handout_comes_from_todays_solution(path):
     assert not any(
         "SOLUTION" in cell.source or "Why it works" in cell.source for cell in fresh.cells
     )
+
+
+@pytest.mark.parametrize("path", SOLUTIONS, ids=lambda path: path.stem)
+def test_a_handout_has_the_bytes_that_nbformat_would_write(path):
+    """A learner's installed.json holds their digests."""
+    expected = nbformat.writes(handouts.without_answers(nbformat.read(path, 4))) + "\n"
+    assert notebooks.to_bytes(handouts.without_answers(notebooks.load(path))) == expected.encode()
+
+
+def test_a_notebook_in_an_old_format_is_read(tmp_path):
+    old = nbformat.convert(nbformat.read(SOLUTIONS[0], 4), 3)
+    nbformat.write(old, tmp_path / NAME, version=3)
+    sources = [cell["source"] for cell in notebooks.load(tmp_path / NAME)["cells"]]
+    assert notebooks.read(SOLUTIONS[0]).cells[-1].source in sources
 
 
 def test_an_untouched_handout_follows_its_solution_even_after_being_run(course):

@@ -42,6 +42,17 @@ def test_init_gives_every_lesson_and_all_that_they_link_to(course):
         assert [link for link in links if not (path.parent / link).exists()] == []
 
 
+def test_a_learners_commands_import_nothing_slow(tmp_path):
+    code = """
+import os, sys
+from mplearn.cli import app
+os.chdir(sys.argv[1])
+for line in "--help", "init .", "progress", "reset 4", "exercises":
+    app(line.split(), standalone_mode=False)
+assert not {"torch", "numpy", "nbformat", "matplotlib", "IPython"} & sys.modules.keys()"""
+    subprocess.run([sys.executable, "-c", code, tmp_path], cwd=ROOT / "src", check=True)
+
+
 def test_init_keeps_what_was_changed_and_updates_the_rest(course, monkeypatch):
     (course / NOTEBOOK).write_text("my answers")
     (course / "docs/course.md").unlink()

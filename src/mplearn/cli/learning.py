@@ -63,18 +63,14 @@ def progress(
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
 ) -> None:
     """Show which exercises you have passed, and which is next."""
-    from mplearn.course.exercises import EXERCISES
+    from mplearn.course.catalogue import LESSON_OF
     from mplearn.course.folders import find_course
     from mplearn.course.progress import read
 
     known = read(find_course(folder))
     rows = [
-        {
-            "id": exercise.id,
-            "lesson": exercise.lesson,
-            "status": known.get(exercise.id, "not_started"),
-        }
-        for exercise in EXERCISES.values()
+        {"id": exercise_id, "lesson": lesson, "status": known.get(exercise_id, "not_started")}
+        for exercise_id, lesson in LESSON_OF.items()
     ]
     upcoming = next((row for row in rows if row["status"] != "passed"), None)
     if as_json:

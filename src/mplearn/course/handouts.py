@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from nbformat import NotebookNode
-
 from mplearn.course import notebooks
-from mplearn.course.exercises import find
+from mplearn.course.catalogue import check_id
+from mplearn.course.notebooks import Notebook
+from mplearn.course.repairs import BROKEN
 from mplearn.errors import UsageError
 
 SOLUTION_ONLY = "solution"  # the tag of a cell that the exercise notebook leaves out
@@ -22,20 +22,22 @@ _ANSWER = re.compile(
 _STUB = r"\1# Your code goes here.\n\1raise NotImplementedError"
 
 
-def without_answers(solution: NotebookNode) -> NotebookNode:
+def without_answers(solution: Notebook) -> Notebook:
     handout = copy.deepcopy(solution)
-    handout.cells = [c for c in handout.cells if SOLUTION_ONLY not in c.metadata.get("tags", ())]
-    for cell in handout.cells:
+    cells = handout["cells"]
+    cells[:] = [cell for cell in cells if SOLUTION_ONLY not in cell["metadata"].get("tags", ())]
+    for cell in cells:
         if exercise_id := notebooks.labels(cell).get("exercise"):
-            stub, answers = _ANSWER.subn(_STUB, cell.source)
+            stub, answers = _ANSWER.subn(_STUB, cell["source"])
             if not answers:
                 raise UsageError(f"The answer to {exercise_id} has no ### BEGIN SOLUTION block.")
-            cell.source = find(exercise_id).broken or stub
-        if re.search("### (BEGIN|END) SOLUTION", cell.source):
-            raise UsageError(f"A solution marker is unpaired or in no answer cell:\n{cell.source}")
-        if cell.cell_type == "code":
-            cell.outputs, cell.execution_count = [], None
-    handout.metadata["mplearn"]["fingerprint"] = notebooks.fingerprint(handout)
+            cell["source"] = BROKEN.get(check_id(exercise_id), stub)
+        if re.search("### (BEGIN|END) SOLUTION", cell["source"]):
+            problem = "A solution marker is unpaired or in no answer cell"
+            raise UsageError(f"{problem}:\n{cell['source']}")
+        if cell["cell_type"] == "code":
+            cell.update(outputs=[], execution_count=None)
+    handout["metadata"]["mplearn"]["fingerprint"] = notebooks.fingerprint(handout)
     return handout
 
 
@@ -47,8 +49,7 @@ def generate(solutions: Path, exercises: Path, replace_edited: bool = False) -> 
     sources = sorted(solutions.glob("*.ipynb"))
     if not sources:
         raise UsageError(f"There are no notebooks in {solutions}. Run this in the course's folder.")
-    handouts = {source.name: without_answers(notebooks.read(source)) for source in sources}
-    exercises.mkdir(parents=True, exist_ok=True)
+    handouts = {source.name: without_answers(notebooks.load(source)) for source in sources}
     for name, handout in handouts.items():
         path, outcome = exercises / name, "written"
         if path.exists() and is_edited(path):
@@ -56,16 +57,16 @@ def generate(solutions: Path, exercises: Path, replace_edited: bool = False) -> 
                 yield f"{path}: kept, since it has been edited (--force backs it up and replaces it)"
                 continue
             outcome = f"written; your version is now {back_up(path)}"
-        elif path.exists() and notebooks.read(path) == handout:
+        elif path.exists() and notebooks.load(path) == handout:
             yield f"{path}: up to date"
             continue
-        notebooks.write(handout, path)
+        notebooks.write_atomically(path, notebooks.to_bytes(handout))
         yield f"{path}: {outcome}"
 
 
 def is_edited(path: Path) -> bool:
     try:
-        notebook = notebooks.read(path)
+        notebook = notebooks.load(path)
     except UsageError:
         return True  # it may hold work that can still be rescued
     return notebooks.labels(notebook).get("fingerprint") != notebooks.fingerprint(notebook)

@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import nbformat
-
 from mplearn.course import handouts, notebooks, progress
-from mplearn.course.exercises import EXERCISES
+from mplearn.course.catalogue import LESSON_OF, LESSONS
 from mplearn.course.folders import STATE, shipped
+from mplearn.course.notebooks import write_atomically
 from mplearn.errors import UsageError
 
 FORMAT = 1
@@ -47,13 +46,15 @@ def install(folder: Path, solutions: bool = True) -> Installation:
                 outcome.kept.append(name)
                 continue
             else:
-                _write(path, content)
+                write_atomically(path, content)
                 outcome.written.append(name)
             record[name] = _digest(content)
-        _write(folder / _RECORD, json.dumps({"format": FORMAT, "files": record}, indent=1).encode())
+        write_atomically(
+            folder / _RECORD, json.dumps({"format": FORMAT, "files": record}, indent=1).encode()
+        )
     except OSError as error:
         raise UsageError(
-            f"Cannot write {error.filename or folder}: {error.strerror}. Mend that and run this "
+            f"Cannot write {error.filename or folder}: {error.strerror}. Fix that and run this "
             "again, or name another folder."
         ) from None
     return outcome
@@ -66,22 +67,21 @@ def reset(course: Path, name: str) -> tuple[Path, Path | None]:
     backup = None
     if os.path.lexists(path) and not (path.is_file() and path.read_bytes() == content):
         backup = handouts.back_up(path)
-    _write(path, content)
-    for exercise in EXERCISES.values():
-        if exercise.lesson == lesson:
-            progress.append(course, exercise.id, "not_started")
+    write_atomically(path, content)
+    for exercise_id in LESSONS[lesson]:
+        progress.append(course, exercise_id, "not_started")
     return path, backup
 
 
 def _lesson_called(name: str) -> str:
-    lessons = list(dict.fromkeys(exercise.lesson for exercise in EXERCISES.values()))
+    lessons = list(LESSONS)
     stem = Path(name).name.removesuffix(".ipynb")
     for lesson in lessons:
         number, _, topic = lesson.partition("_")
         if stem in (lesson, topic) or (stem.isdecimal() and int(stem) == int(number)):
             return lesson
-    if stem in EXERCISES:
-        return EXERCISES[stem].lesson
+    if stem in LESSON_OF:
+        return LESSON_OF[stem]
     raise UsageError(
         f"There is no lesson {name!r}. Give a number from {lessons[0][:2]} to {lessons[-1][:2]}, or "
         f"a name such as {lessons[1]}."
@@ -100,8 +100,8 @@ def _files(solutions: bool) -> Iterator[tuple[str, bytes]]:
 
 
 def _handout(lesson: str) -> bytes:
-    solution = notebooks.read(shipped() / "solutions" / f"{lesson}.ipynb")
-    return f"{nbformat.writes(handouts.without_answers(solution))}\n".encode()
+    solution = notebooks.load(shipped() / "solutions" / f"{lesson}.ipynb")
+    return notebooks.to_bytes(handouts.without_answers(solution))
 
 
 def _read_record(folder: Path) -> dict[str, str]:
@@ -113,17 +113,6 @@ def _read_record(folder: Path) -> dict[str, str]:
     if version != FORMAT:
         raise UsageError(f"{folder} was made by a newer mplearn. Update mplearn.")
     return files
-
-
-def _write(path: Path, content: bytes) -> None:
-    """All or nothing, so that a kill or a full disk cannot leave half a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}.part")
-    try:
-        unfinished.write_bytes(content)
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
 
 
 def _digest(content: bytes) -> str:
