@@ -74,7 +74,7 @@ class ContextRoPE(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
         if positions is None:
-            length = sum(sizes_by_rank(q, -2, self.length, self.own_tokens.group))
+            length = sum(sizes_by_rank(q, -3, self.length, self.own_tokens.group))
             positions = torch.arange(length, device=q.device)
         return self.rope(q, k, self.own_tokens(positions))
 

@@ -38,10 +38,10 @@ class SelfAttentionBase(nn.Module):
         self, x: Tensor, mask: Tensor | None = None, positions: Tensor | None = None
     ) -> Tensor:
         heads = self.qkv(x).unflatten(-1, (-1, self.head_width))  # [batch, s, Q, K and V heads, d]
-        parts = heads.split([self.heads, self.key_heads, self.key_heads], -2)
-        q, k, v = (part.transpose(-2, -3) for part in parts)  # [batch, heads, s, d]
+        q, k, v = heads.split([self.heads, self.key_heads, self.key_heads], -2)
         if self.rope is not None:
             q, k = self.rope(q, k, positions)
+        q, k, v = (part.transpose(-2, -3) for part in (q, k, v))  # [batch, heads, s, d]
         dropout = self.dropout if self.training else 0.0
         with dropout_rng(self.stream, dropout, x.device):
             y = self.attend(q, k, v, causal=self.causal, mask=mask, dropout=dropout)
@@ -79,18 +79,19 @@ class RoPE(nn.Module):
         self.half, self.base = head_width // 2, base
 
     def forward(self, q: Tensor, k: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
-        """q and k are [batch, heads, s, d]. `positions` is [s] or [batch, s]: 0, 1, ... if None."""
+        """q and k are [batch, s, heads, d]. `positions` is [s] or [batch, s]: 0, 1, ... if None."""
+        tokens = q.size(-3)
         if positions is None:
-            positions = torch.arange(q.size(-2), device=q.device)
-        if positions.size(-1) != q.size(-2):
+            positions = torch.arange(tokens, device=q.device)
+        if positions.size(-1) != tokens:
             raise ValueError(
-                f"Attention has {q.size(-2)} tokens here, but {positions.size(-1)} positions. Pass "
+                f"Attention has {tokens} tokens here, but {positions.size(-1)} positions. Pass "
                 "the whole sequence's positions, and not this rank's shard of them."
             )
         exact = torch.promote_types(q.dtype, torch.float32)  # bfloat16 cannot tell 256 from 257
         pairs = torch.arange(self.half, device=q.device, dtype=exact)
-        angles = positions[..., None, :, None] * self.base ** (-pairs / self.half)
-        cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)  # [batch, 1, s, d / 2]
+        angles = positions[..., None, None] * self.base ** (-pairs / self.half)
+        cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)  # [batch, s, 1, d / 2]
 
         def rotate(x: Tensor) -> Tensor:
             a, b = x.chunk(2, -1)
