@@ -20,7 +20,7 @@ from nbclient import NotebookClient
 from timing import describe_machine, interleaved_medians, meets
 
 from mplearn.course import handouts, notebooks
-from mplearn.course.grading.grader import cores
+from mplearn.launch.capacity import cores
 
 SOLUTION = Path(__file__).parent.parent / "solutions" / "04_column_and_row.ipynb"
 SECONDS_A_STUDENT = 180 / 30

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import dataclasses
 import io
 import json
 import os
@@ -17,12 +18,13 @@ import pytest
 
 import mplearn
 from mplearn.cli import app
-from mplearn.course import handouts, notebooks
+from mplearn.course import examiner, handouts, notebooks
 from mplearn.course.exercises import EXERCISES
 from mplearn.course.grading import grader
-from mplearn.course.grading.folders import files_to_copy, student_folders, survey
+from mplearn.course.grading.folders import files_to_copy, student_folders
 from mplearn.course.grading.reports import Gradebook, as_text
-from mplearn.course.supervision import Allowance
+from mplearn.course.grading.survey import survey
+from mplearn.course.supervision import Limits
 from mplearn.launch.backends import python_environment
 from tests.support import ROOT, eventually, is_alive, one_line, pids_in
 
@@ -139,6 +141,12 @@ def graded(tmp_path_factory):
             f".ipynb_checkpoints/{NAME}": answered(**RIGHT),
             "answers.ipynb": SOLUTION.read_text(),
         },
+        "reckless": {
+            NAME: answered(
+                "import os; os.kill(0, 9)",
+                conv1d_row=RIGHT["conv1d_row"],
+            )
+        },
         "corrupt": {NAME: SOLUTION.read_text()[:900]},
         "Zoë, 'Z'": {},
     }
@@ -166,6 +174,7 @@ def test_each_student_has_a_row_and_loses_only_the_exercises_concerned(graded):
         ["doubled", *"11002"],
         ["looper", *"10001"],
         ["pretender", *"01001"],
+        ["reckless", *"01001"],
         ["Zoë, 'Z'", *"00000"],
     ]
 
@@ -186,6 +195,7 @@ def test_each_student_has_a_row_and_loses_only_the_exercises_concerned(graded):
         ("looper", "Code cell 2 did not finish within 2 s"),
         ("looper", "Code cell 3 did not finish within 2 s"),
         ("looper", "In[5]:9 while True: pass"),
+        ("reckless", "Code cell 2 ended its process, which was killed by SIGKILL"),
         ("doubled", "answers.ipynb was not graded: it is the course's solution"),
         ("doubled", "it is an automatic copy"),
         ("doubled", "each exercise got its best result"),
@@ -216,7 +226,7 @@ def test_the_instructor_is_told_the_seed_and_the_trouble(graded):
     assert f"--seed {record['seed']}." in errors
     assert f"--seed {record['seed']}." in feedback(graded, "ada")
     assert record["complete"] and record["students"]["looper"]["gated_mlp"] == "not_started"
-    assert f"corrupt: {NAME} is not a notebook" in errors and "[7/7]" in errors
+    assert f"corrupt: {NAME} is not a notebook" in errors and "[8/8]" in errors
 
 
 def test_seeds_are_fresh_unless_one_is_given(tmp_path):
@@ -337,7 +347,7 @@ def test_which_exercises_count(tmp_path):
 def test_a_huge_file_is_left_out_of_the_scratch_copy(tmp_path):
     folder = hand_in(tmp_path / "a", {NAME: HANDOUT, "weights.bin": ""})
     os.truncate(folder / "weights.bin", 10**9)
-    fitting, too_large = files_to_copy(survey(folder))
+    fitting, too_large = files_to_copy(folder)
     assert [*map(str, fitting)] == [NAME] and [*map(str, too_large)] == ["weights.bin"]
 
 
@@ -374,7 +384,7 @@ RISKY += ["1-2", "12:30", "5%", "Sept2", "1 May", "1pm", "TRUE"]
 def test_names_stay_text_and_ordinary_ones_stay_as_they_are(tmp_path):
     names = [*ORDINARY, *(name for name in RISKY if "/" not in name), "é" * 127]
     students = [survey(hand_in(tmp_path / "class" / name, {})) for name in names]
-    terms = grader.Terms(IDS, 0, Allowance(1))
+    terms = grader.Terms(IDS, 0, Limits(1))
     book = Gradebook(tmp_path / "m.csv", tmp_path / "feedback", students, terms)
     for done in grader.grade_class(students[::-1], terms, jobs=1):
         book.add(done)
@@ -434,12 +444,31 @@ def test_the_documented_exercise_is_graded_in_a_copy_of_the_course(tmp_path):
 
 
 @pytest.mark.full
-def test_a_notebook_that_kills_its_examiner_does_not_stop_the_class(tmp_path):
-    hand_in(tmp_path / "class" / "a", {NAME: answered("import os; os.kill(0, 9)")})
+def test_a_notebook_that_kills_the_fork_server_does_not_stop_the_class(tmp_path):
+    cell = f"import os; os.kill(os.getppid(), 9)\n{lingering(tmp_path)}"
+    hand_in(tmp_path / "class" / "a", {NAME: answered(cell, conv1d_row=RIGHT["conv1d_row"])})
     hand_in(tmp_path / "class" / "b", {NAME: answered(**RIGHT)})
-    status, errors = grade(tmp_path / "class", "--csv", tmp_path / "m.csv", "--jobs", 1)
-    assert status == 0 and "SIGKILL" in errors
-    assert rows_of(tmp_path / "m.csv")[1:] == [["a", *"00000"], ["b", *"11114"]]
+    status, _ = grade(tmp_path / "class", "--csv", tmp_path / "m.csv", "--timeout", 2)
+    assert status == 0
+    assert rows_of(tmp_path / "m.csv")[1:] == [["a", *"01001"], ["b", *"11114"]]
+    assert eventually(lambda: not any(map(is_alive, pids_in(tmp_path))))
+
+
+def test_a_checker_that_breaks_down_twice_costs_only_that_notebook(tmp_path, monkeypatch):
+    failures = {"a": 2, "b": 1}
+
+    def examine(job, interrupted):
+        failures[job.scratch.original.name] -= 1
+        if failures[job.scratch.original.name] >= 0:
+            job = dataclasses.replace(job, folder=job.scratch.copy / NAME / "not a folder")
+        return examiner.examine(job, interrupted)
+
+    monkeypatch.setattr(grader, "examine", examine)
+    for name in failures:
+        hand_in(tmp_path / "class" / name, {NAME: answered(conv1d_row=RIGHT["conv1d_row"])})
+    status, errors = grade(tmp_path / "class", "--csv", tmp_path / "m.csv")
+    assert status == 0 and f"a: {NAME}: Cannot run the notebook: the checker raised" in errors
+    assert rows_of(tmp_path / "m.csv")[1:] == [["a", *"00000"], ["b", *"01001"]]
 
 
 @pytest.mark.full

@@ -33,7 +33,7 @@ def with_answers(**sources):
 
 
 @each_lesson
-def test_every_solution_passes(path, on_backend, request):
+def test_every_solution_passes(path, on_backend, request, warm):
     on_a_cpu = on_backend(4)["backend"] != "nccl"
     if on_a_cpu and path != LESSON_04 and not request.config.getoption("--full"):
         pytest.skip("slow: run it with --full. nbval runs every solution in the simulator")
@@ -53,15 +53,15 @@ def test_no_handout_is_started(path, tmp_path):
 
 def test_a_bad_cell_costs_only_its_own_exercise(tmp_path):
     notebook = with_answers(
-        conv1d_column="def (", conv1d_row="while True: pass", gated_mlp="import os; os._exit(1)"
+        conv1d_column="def (", conv1d_row="import os; os._exit(1)", gated_mlp="while True: pass"
     )
     notebook.cells.insert(
         0, nbformat.v4.new_code_cell("%matplotlib inline\nprint('x' * 10**6)\ninput()")
     )
-    found = verdicts(saved(notebook, tmp_path), seconds=10)
+    found = verdicts(saved(notebook, tmp_path), seconds=3)
     assert [verdict.status for verdict in found.values()] == ["failed"] * 3 + ["passed"]
     for verdict, words in zip(
-        found.values(), ["SyntaxError", "within 10 s", "exited with status 1"]
+        found.values(), ["SyntaxError", "exited with status 1", "within 3 s"]
     ):
         assert words in verdict.message
 

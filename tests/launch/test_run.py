@@ -5,10 +5,10 @@ import os
 import signal
 import subprocess
 import sys
-import textwrap
 import threading
 import time
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch import nn
 
 import mplearn
 from mplearn.launch.backends import python_environment, why_not_nccl
+from tests.launch.clocks import run_out_when
 from tests.support import eventually, is_alive, leave_pid, line_of, one_line, pids_in
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -117,20 +118,24 @@ def test_an_exception_names_its_rank_and_line(backend):
         mplearn.run(program, 3, backend=backend)
     assert (failure.value.rank, failure.value.exception) == (1, "RuntimeError")
     assert line_of(program, "linear") in str(failure.value)
-    assert "site-packages" not in str(failure.value) and "shipping.py" not in str(failure.value)
+    assert "site-packages" not in str(failure.value) and "serialization.py" not in str(
+        failure.value
+    )
     assert failure.value.traceback.startswith("Traceback")
     assert_still_works(backend)
 
 
 @on_cpu_backends
-def test_an_endless_loop_is_stopped_and_located(backend):
+def test_an_endless_loop_is_stopped_and_located(backend, tmp_path, monkeypatch):
     def program():
-        while dist.get_rank() == 1: pass  # fmt: skip  # noqa: E701
+        mark = (tmp_path / str(dist.get_rank())).touch
+        while dist.get_rank() == 1: mark()  # fmt: skip  # noqa: E701
+        mark()
         dist.barrier()
 
-    assert_still_works(backend)
-    with pytest.raises(mplearn.RankError, match="timeout of 3 s") as failure:
-        mplearn.run(program, 2, backend=backend, timeout=3)
+    run_out_when(lambda: len(os.listdir(tmp_path)) == 2, monkeypatch)
+    with pytest.raises(mplearn.RankError, match="timeout of 100 s") as failure:
+        mplearn.run(program, 2, backend=backend, timeout=100)
     assert failure.value.rank == 1
     assert line_of(program, "while") in str(failure.value)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("rank")]
@@ -149,13 +154,11 @@ def test_a_wait_for_a_finished_rank_needs_no_timeout(backend):
 
 @on_cpu_backends
 def test_a_wait_cycle_and_a_mismatch_are_explained(backend):
-    assert_still_works(backend)
     with pytest.raises(mplearn.DeadlockError, match="rank 0 → rank 1 → rank 0"):
-        mplearn.run(
-            lambda: dist.recv(torch.ones(1), 1 - dist.get_rank()), 2, (), backend, timeout=3
-        )
-    with pytest.raises(mplearn.MismatchError, match="disagree about the shape"):
+        mplearn.run(lambda: dist.recv(torch.ones(1), 1 - dist.get_rank()), 2, (), backend)
+    with pytest.raises(mplearn.MismatchError) as failure:
         mplearn.run(lambda: dist.all_reduce(torch.ones(2 + dist.get_rank())), 2, backend=backend)
+    assert failure.value.cause == "shape_mismatch"
 
 
 @pytest.mark.parametrize(
@@ -202,47 +205,58 @@ def test_ctrl_c_stops_the_ranks(backend, tmp_path):
     assert_still_works(backend)
 
 
-STAY = "open(f'{os.getpid()}.pid', 'w'); time.sleep(600)"
+STAY = "import os, time; open(f'{os.getpid()}.pid', 'w'); time.sleep(600)"
+OWNER = f"""
+import subprocess, sys, threading, torch.distributed as dist, mplearn, state
+class Box:
+    pass
+def program():
+    global RANK
+    RANK = state.rank = dist.get_rank()
+    boxes = [None, None]
+    dist.all_gather_object(boxes, Box())
+    return RANK, state.rank, type(boxes[0]) is Box
+for backend in ("sim", "gloo"):
+    print(mplearn.run(program, 2, backend=backend).results, state.rank, flush=True)
+print({{"matplotlib", "IPython", "ipywidgets", "sklearn"}} & sys.modules.keys(), flush=True)
+
+def stay():
+    subprocess.Popen([sys.executable, "stay.py"], start_new_session=True)
+    exec({STAY!r})
+threading.Thread(target=mplearn.torchrun, args=("stay.py", 2)).start()
+mplearn.run(stay, 2, backend="gloo")
+"""
 
 
-@pytest.mark.parametrize(
-    "launch",
-    [
-        f"mplearn.run(lambda: exec({STAY!r}, {{'os': os, 'time': time}}), 2, backend='gloo')",
-        "mplearn.torchrun('stay.py', 2)",
-    ],
-    ids=["run", "torchrun"],
-)
-def test_no_worker_outlives_a_killed_owner(launch, tmp_path):
-    (tmp_path / "stay.py").write_text(f"import os, time; {STAY}")
-    command = [sys.executable, "-c", f"import os, time, mplearn; {launch}"]
-    with subprocess.Popen(command, cwd=tmp_path, env=python_environment()) as owner:
-        started = eventually(lambda: len(pids_in(tmp_path)) == 2, seconds=120)
+@pytest.fixture(scope="module")
+def killed_owner(tmp_path_factory):
+    """The one fresh Python here. Gives what it printed, and the processes that it had started."""
+    home = tmp_path_factory.mktemp("owner")
+    for name, text in {"state.py": "rank = None", "stay.py": STAY, "owner.py": OWNER}.items():
+        (home / name).write_text(text)
+    command = [sys.executable, "owner.py"]
+    with (
+        open(home / "printed", "w") as printed,
+        subprocess.Popen(command, cwd=home, env=python_environment(), stdout=printed) as owner,
+    ):
+        eventually(lambda: len(pids_in(home)) == 6 or owner.poll() is not None, seconds=120)
+        started = [process.pid for process in psutil.Process(owner.pid).children(recursive=True)]
         owner.kill()
-    assert started
-    assert eventually(lambda: not any(map(is_alive, pids_in(tmp_path))))
+    assert len(pids_in(home)) == 6 and set(pids_in(home)) < set(started)
+    return (home / "printed").read_text().splitlines(), started
 
 
-def test_a_script_needs_no_main_guard_and_its_modules_are_per_rank(tmp_path):
-    (tmp_path / "state.py").write_text("rank = None")
-    script = """
-        import sys, torch.distributed as dist, mplearn, state
-        assert not {"matplotlib", "IPython", "ipywidgets", "sklearn"} & sys.modules.keys()
-        class Box:
-            pass
-        def program():
-            global RANK
-            RANK = state.rank = dist.get_rank()
-            boxes = [None, None]
-            dist.all_gather_object(boxes, Box())
-            return RANK, state.rank, type(boxes[0]) is Box
-        for backend in ("sim", "gloo"):
-            print(mplearn.run(program, 2, backend=backend).results, state.rank)
-    """
-    (tmp_path / "script.py").write_text(textwrap.dedent(script))
-    command = [sys.executable, tmp_path / "script.py"]
-    output = subprocess.check_output(command, env=python_environment(), text=True)
-    assert output == "[(0, 0, True), (1, 1, True)] None\n" * 2
+def test_no_process_outlives_a_killed_owner(killed_owner):
+    """Neither ranks, nor what they started, nor torchrun and its workers, nor the fork server."""
+    assert eventually(lambda: not any(map(is_alive, killed_owner[1])))
+
+
+def test_a_script_needs_no_main_guard_and_its_modules_are_per_rank(killed_owner):
+    assert killed_owner[0][:2] == ["[(0, 0, True), (1, 1, True)] None"] * 2
+
+
+def test_a_run_imports_nothing_for_notebooks(killed_owner):
+    assert killed_owner[0][2] == "set()"
 
 
 def test_a_function_may_use_torchs_odd_modules_and_classes():

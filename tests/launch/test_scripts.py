@@ -1,5 +1,6 @@
 """Anyone's torchrun script, unmodified, under `run_script` and `mplearn run`."""
 
+import gzip
 import json
 import textwrap
 
@@ -9,6 +10,7 @@ import torch
 import mplearn
 from mplearn.launch import self_check
 from mplearn.torch_internals import versions
+from tests.launch.clocks import a_rank_is_here, run_out_when
 from tests.support import ROOT, one_line
 
 HEAD = "import os, sys, time, torch, torch.distributed as dist\n"
@@ -102,10 +104,12 @@ def test_a_forgotten_set_device(write):
 def test_local_rank_as_the_rank_shows_on_two_nodes(write):
     source = "dist.init_process_group('nccl', rank=int(os.environ['LOCAL_RANK']), world_size=4)"
     assert mplearn.run_script(write(source, HEAD), 4).hazards == []
-    with pytest.raises(mplearn.MismatchError, match="That is its LOCAL_RANK"):
+    with pytest.raises(mplearn.MismatchError, match="LOCAL_RANK") as failure:
         mplearn.run_script(write(source, HEAD), 4, nodes=2)
-    with pytest.raises(mplearn.MismatchError, match="-n 4"):
+    assert failure.value.cause == "duplicate_rank"
+    with pytest.raises(mplearn.MismatchError, match="-n 4") as failure:
         mplearn.run_script(write(source, HEAD), 2)
+    assert failure.value.cause == "wrong_world_size"
 
 
 def test_a_rank_that_never_joins(write):
@@ -129,6 +133,20 @@ def test_a_script_that_spawns_its_own_ranks(write, backend, capsys):
     assert printed(capsys) == ["[rank 0] done"] and torch.multiprocessing.spawn is spawn
 
 
+def test_a_real_rank_ends_as_python_would(write, tmp_path, capsys):
+    script = """
+        import atexit, gzip
+        atexit.register(print, "bye")
+        packed = gzip.open(sys.argv[1] + ".gz", "wt")
+        torch.unclosed = open(sys.argv[1], "w")
+        packed.write("kept"), torch.unclosed.write("kept")
+    """
+    mplearn.run_script(write(script), 1, [tmp_path / "log"], "gloo")
+    assert printed(capsys) == ["[rank 0] bye"]
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"kept"
+    assert (tmp_path / "log").read_text() == "kept"
+
+
 def test_polling_for_another_ranks_file_and_loading_data_in_workers(write, tmp_path, capsys):
     script = """
         import atexit
@@ -149,12 +167,13 @@ def test_polling_for_another_ranks_file_and_loading_data_in_workers(write, tmp_p
     [
         ("sys.exit(3 * rank)", "SystemExit: 3"),
         ("os._exit(3 * rank)", "SystemExit: 3"),
-        ("while rank: pass", "no rank communicated"),
+        ("while rank: pass  # here", "no rank communicated"),
     ],
 )
-def test_a_script_that_exits_or_stalls(write, source, words):
+def test_a_script_that_exits_or_stalls(write, source, words, monkeypatch):
+    run_out_when(a_rank_is_here, monkeypatch)
     with pytest.raises(mplearn.RankError, match=words) as failure:
-        mplearn.run_script(write(source), 2, stall=2)
+        mplearn.run_script(write(source), 2)
     assert failure.value.rank == 1 and "train.py:3" in str(failure.value)
 
 
@@ -181,8 +200,9 @@ def test_breakpoint_stops_one_rank_and_the_clock(write, cli):
     script = write(
         "secret = 40 + rank\nif rank == 1:\n    breakpoint()\ndist.barrier()\nprint(secret)"
     )
-    commands = "p secret\n!secret = 7\n!time.sleep(6)\ncontinue\n"
-    done = cli("run", "--timeout", "5", script, input=commands)
+    an_hour_later = "!time.monotonic = lambda now=time.monotonic: now() + 3600; time.sleep(0.3)"
+    commands = f"p secret\n!secret = 7\n{an_hour_later}\ncontinue\n"
+    done = cli("run", "--timeout", "100", script, input=commands)
     assert done.returncode == 0 and "(rank 1) 41" in done.stdout
     assert "[rank 0] 40\n[rank 1] 7\n" in done.stdout
 

@@ -4,7 +4,9 @@ import sys
 import pytest
 
 import mplearn
+from mplearn.launch import children
 from mplearn.launch.backends import python_environment
+from tests.launch.clocks import run_out_when
 from tests.support import ROOT, is_alive, pids_in
 
 SCRIPT = """
@@ -20,7 +22,7 @@ with mplearn.process_group() as device:
 
 
 @pytest.fixture
-def script(tmp_path):
+def script(tmp_path, warm):
     path = tmp_path / "my script.py"
     path.write_text(SCRIPT)
     return path
@@ -39,13 +41,21 @@ def test_a_failure_names_the_rank_that_caused_it(script):
     assert failure.value.rank == 1
 
 
-def test_a_timeout_leaves_no_worker(tmp_path, monkeypatch):
+STAY = """
+import os, pathlib, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(pathlib.Path(f"{os.getpid()}.saved").touch()))
+pathlib.Path(f"{os.getpid()}.pid").touch()
+time.sleep(600)
+"""
+
+
+def test_a_timeout_warns_the_workers_and_leaves_none(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "stay.py").write_text(
-        "import os, time; open(f'{os.getpid()}.pid', 'w'); time.sleep(600)"
-    )
-    with pytest.raises(mplearn.RankError, match="timeout of 12 s"):
-        mplearn.torchrun("stay.py", 2, timeout=12)
+    (tmp_path / "stay.py").write_text(STAY)
+    run_out_when(lambda: len(pids_in(tmp_path)) == 2, monkeypatch, children)
+    with pytest.raises(mplearn.RankError, match="timeout of 120 s"):
+        mplearn.torchrun("stay.py", 2, timeout=120)
+    assert len(list(tmp_path.glob("*.saved"))) == 2
     assert not any(map(is_alive, pids_in(tmp_path)))
 
 

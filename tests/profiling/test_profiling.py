@@ -159,7 +159,7 @@ def test_nccl_reads_the_allocator():
 def test_a_dead_worker_fails_one_point_and_the_rest_get_new_ranks(workers):
     def kill_one(line):
         if "timing attention" in line:
-            workers[1].let_go()
+            workers[1].family.kill()
             assert workers[1].channel.poll(30)  # its end has closed
 
     result = profile(["mlp", "attention", "layer"], ranks=2, progress=kill_one, **QUICK)

@@ -20,10 +20,10 @@ import torch.distributed as dist
 from torch import nn
 
 import mplearn
+from tests.launch.clocks import a_rank_is_here, run_out_when
 from tests.support import eventually, line_of
 
 CULPRIT = 1
-TIMEOUT = 1.0
 
 
 def rank_threads():
@@ -153,12 +153,15 @@ MISHAPS = [
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize(("mishap", "kind", "words"), MISHAPS, ids=[m[0].__name__ for m in MISHAPS])
-def test_a_mishap_is_located_and_leaves_nothing_behind(mishap, kind, words, phase, common):
-    assert_a_run_works()  # so that no first import counts towards the short timeout
+def test_a_mishap_is_located_and_leaves_nothing_behind(
+    mishap, kind, words, phase, common, monkeypatch
+):
+    assert_a_run_works()  # the first run registers things for good
     before = caller_state()
-    timeout = 60 if mishap in (raises, exits, is_interrupted) else TIMEOUT
-    with pytest.raises(kind) as failure:
-        mplearn.run(misbehave, 3, args=(mishap, phase), timeout=timeout)
+    with monkeypatch.context() as patch, pytest.raises(kind) as failure:
+        if mishap not in (raises, exits, is_interrupted):
+            run_out_when(a_rank_is_here, patch)
+        mplearn.run(misbehave, 3, args=(mishap, phase))
     left = rank_threads()
 
     assert caller_state() == before
@@ -172,7 +175,7 @@ def test_a_mishap_is_located_and_leaves_nothing_behind(mishap, kind, words, phas
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
-def test_a_rank_that_gets_its_lock_after_the_run_goes_no_further(phase, common):
+def test_a_rank_that_gets_its_lock_after_the_run_goes_no_further(phase, common, monkeypatch):
     def program():
         def action():
             if dist.get_rank() == CULPRIT:
@@ -185,8 +188,9 @@ def test_a_rank_that_gets_its_lock_after_the_run_goes_no_further(phase, common):
     assert_a_run_works()
     before = caller_state()
     with common.lock:
-        with pytest.raises(mplearn.RankError) as failure:
-            mplearn.run(program, 2, timeout=TIMEOUT)
+        with monkeypatch.context() as patch, pytest.raises(mplearn.RankError) as failure:
+            run_out_when(a_rank_is_here, patch)
+            mplearn.run(program, 2)
         assert_a_run_works()
     assert failure.value.rank == CULPRIT and line_of(program, "# here") in str(failure.value)
     assert eventually(lambda: not rank_threads())

@@ -23,9 +23,7 @@ def check(
     ] = False,
 ) -> int:
     """Check the answers in exercise notebooks. Exits with 1 if any is wrong."""
-    from mplearn.checking.comparing import Setting
-    from mplearn.course import progress
-    from mplearn.course.submission import Submission
+    from mplearn.course.notebooks import read
     from mplearn.launch.backends import choose_backend
     from mplearn.tracing.watchdog import Limits
 
@@ -33,9 +31,15 @@ def check(
     backend, remark = choose_backend(backend, _MOST_RANKS, share_gpu)
     if remark:
         typer.echo(f"mplearn: {remark}", err=True)
+    contents = [read(path) for path in notebooks]
+
+    from mplearn.checking.comparing import Setting  # only now, since these import torch
+    from mplearn.course import progress
+    from mplearn.course.submission import Submission
+
     # A run gives up first, because it can say on which line it was stuck.
     setting = Setting(backend, timeout=timeout / 2, share_gpu=share_gpu)
-    submissions = [Submission.read(path) for path in notebooks]
+    submissions = [Submission.of(*pair) for pair in zip(notebooks, contents)]
     entries = []
     for path, submission in zip(notebooks, submissions):
         verdicts = submission.check(setting, timeout)

@@ -12,10 +12,13 @@ import typer
 
 from mplearn.cli.files import check_new_file
 from mplearn.errors import UsageError
+from mplearn.launch.capacity import cores
 from mplearn.wording import count
 
 if TYPE_CHECKING:
     from mplearn.course.grading.grader import Grade
+
+_SEEDS = 2**30  # checks add to the seed, and `run` takes none from 2**31
 
 
 def _each(what: str) -> typer.models.OptionInfo:
@@ -45,31 +48,33 @@ def grade(
     ] = None,
 ) -> int:
     """Grade a class's notebooks. This runs their code with your permissions."""
-    from mplearn.course.exercises import find
-    from mplearn.course.grading import grader
-    from mplearn.course.grading.folders import survey
-    from mplearn.course.grading.reports import Gradebook
-    from mplearn.course.supervision import Allowance
-    from mplearn.tracing.watchdog import Limits
+    from mplearn.tracing.watchdog import Limits as Timeouts
 
-    Limits(timeout)
-    seed = secrets.randbelow(grader.SEEDS) if seed is None else seed
-    if not 0 <= seed < grader.SEEDS:
-        raise UsageError(f"--seed must be from 0 to {grader.SEEDS - 1}, not {seed}.")
+    Timeouts(timeout)
+    seed = secrets.randbelow(_SEEDS) if seed is None else seed
+    if not 0 <= seed < _SEEDS:
+        raise UsageError(f"--seed must be from 0 to {_SEEDS - 1}, not {seed}.")
     feedback = feedback or csv.parent / f"{csv.stem}-feedback"
     folders = _checked_folders(folder, csv, feedback, student or [])
+
+    from mplearn.course.exercises import find  # only now, since these import torch
+    from mplearn.course.grading import grader
+    from mplearn.course.grading.reports import Gradebook
+    from mplearn.course.grading.survey import survey
+    from mplearn.course.supervision import Limits
+
     students = [survey(path) for path in folders]
     named = [find(name).id for name in exercise or []]
     exercises = grader.exercises_that_count(students, lesson or [], named)
     students = [each for each in students if not student or each.name in student]
-    terms = grader.Terms(exercises, seed, Allowance(timeout, memory * 10**6))
+    terms = grader.Terms(exercises, seed, Limits(timeout, memory * 10**6))
 
     for stray in sorted(folder.glob("*.ipynb")) + sorted(folder.glob("*.zip")):
         _note(f"mplearn: {stray} is in no student's subfolder, and is not graded.")
     sizes = f"{count(len(students), 'student')} on {count(len(exercises), 'exercise')}"
     _note(f"Grading {sizes}, with --seed {seed}.")
     book = Gradebook(csv, feedback, students, terms)
-    grades = grader.grade_class(students, terms, jobs or min(grader.cores(), 8))
+    grades = grader.grade_class(students, terms, jobs or min(cores(), 8))
     with (
         contextlib.suppress(KeyboardInterrupt),
         _terminated_as_interrupted(),

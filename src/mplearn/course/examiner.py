@@ -1,19 +1,14 @@
-"""The process that checks notebooks. Its owner reads them, since nbformat is slow to import."""
+"""Check one notebook: run its cells in one disposable process, and its answers in others."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import gc
-import importlib
-import io
-import os
 import re
 import shutil
-import tempfile
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +17,17 @@ from mplearn.course.checks import SKIP_VARIABLE, Result, failed
 from mplearn.course.exercise import Exercise
 from mplearn.course.exercises import find
 from mplearn.course.progress import OFF_VARIABLE
-from mplearn.course.sessions import Answer, Cell, CellProblem, Verdict, check_answers, run_cells
-from mplearn.course.supervision import Allowance, Casualty, Step, supervise
+from mplearn.course.sessions import (
+    Cell,
+    CellProblem,
+    ExerciseVerdict,
+    PackedAnswer,
+    check_answers,
+    run_cells,
+)
+from mplearn.course.supervision import Crash, Limits, Step, Supervisor, supervise
 from mplearn.errors import UsageError
-from mplearn.launch.children import Child
+from mplearn.launch.processes import rank_imports
 
 _VARIABLES = {
     SKIP_VARIABLE: "1",
@@ -34,7 +36,8 @@ _VARIABLES = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual way of looking for a GPU spoils later forks
 }
 _SLOW_IMPORTS = ("mplearn.viz", "matplotlib.pyplot", "torch.distributed.checkpoint")
-_SECONDS_TO_STOP = 3.0
+
+_Runner = Callable[[Callable[[Supervisor], None]], tuple[list[Any], Crash | None]]
 
 
 def defines(cell: Cell, exercise: Exercise) -> bool:
@@ -55,138 +58,97 @@ class Scratch:
             (self.copy / path).parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(OSError):  # a cell that needs the file will say so
                 shutil.copyfile(self.original / path, self.copy / path)
-        tempfile.tempdir = os.environ["TMPDIR"] = str(self.copy.parent)
+
+    def variables(self) -> dict[str, str]:
+        """With no GPU in sight, the grades are the same on every machine."""
+        return {"TMPDIR": str(self.copy.parent), "CUDA_VISIBLE_DEVICES": ""}
 
 
 @dataclass(frozen=True)
-class Paper:
+class GradingJob:
     """A notebook, and the terms on which it is checked."""
 
     folder: Path  # where its cells run
     cells: list[Cell]
     exercises: list[str]
     setting: Setting
-    allowance: Allowance
+    limits: Limits
     scratch: Scratch | None = None  # for someone else's notebook, which runs no shell commands
 
 
 @dataclass(frozen=True)
 class Marks:
-    verdicts: list[Verdict]
+    verdicts: list[ExerciseVerdict]
     problems: dict[int, str]  # by cell's number
 
 
-class Examiner:
-    """A process that has imported the course once, and checks paper after paper in forks of itself."""
+def examine(job: GradingJob, interrupted: threading.Event | None = None) -> Marks:
+    """Another thread can set `interrupted`, which acts as Ctrl-C does on the main one."""
+    variables = _VARIABLES | (job.scratch.variables() if job.scratch else {})
+    used = [name for name in _SLOW_IMPORTS if any(name in cell.source for cell in job.cells)]
+    imports = [*rank_imports(), "mplearn.course.sessions", *used]
 
-    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
-        self._errors = io.StringIO()
-        self._child = Child(_serve, {**_VARIABLES, **(variables or {})}, self._errors, self._errors)
+    def run(task: Callable[[Supervisor], None]) -> tuple[list[Any], Crash | None]:
+        return supervise(task, job.limits, variables, imports, interrupted or threading.Event())
 
-    def fileno(self) -> int:
-        """Readable once `collect` has something to say."""
-        return self._child.channel.fileno()
-
-    def give(self, paper: Paper) -> None:
-        with contextlib.suppress(OSError):  # if it has gone, `collect` says how
-            self._child.channel.send(paper)
-
-    def collect(self) -> Marks:
-        try:
-            reply = self._child.channel.recv()
-        except (EOFError, OSError):
-            ending = self._child.ending()
-            reply = ": ".join([ending, *self._errors.getvalue().strip().splitlines()[-1:]])
-        if isinstance(reply, str):
-            raise UsageError(f"Cannot run the notebook: the checker {reply}. Try `mplearn doctor`.")
-        return reply
-
-    def close(self) -> None:
-        try:
-            with contextlib.suppress(OSError):  # it can find processes that have left its group
-                self._child.channel.send(None)
-                self._child.channel.poll(_SECONDS_TO_STOP)
-        finally:
-            self._child.end()
+    try:
+        return _mark(job, run)
+    except Exception as error:
+        problem = str(error) if isinstance(error, UsageError) else f"raised {error!r}"
+        raise UsageError(
+            f"Cannot run the notebook: the checker {problem}. Try `mplearn doctor`."
+        ) from None
 
 
-def _serve(owner: Connection) -> None:
-    with open(os.devnull, "w") as nowhere:
-        for output in (1, 2):
-            os.dup2(nowhere.fileno(), output)
-    while (paper := owner.recv()) is not None:
-        try:
-            _prepare(paper)
-            owner.send(_mark(paper, owner))
-        except Exception as error:
-            owner.send(str(error) if isinstance(error, UsageError) else f"raised {error!r}")
-
-
-def _prepare(paper: Paper) -> None:
-    for module in _SLOW_IMPORTS:
-        if any(module in cell.source for cell in paper.cells):
-            importlib.import_module(module)
-    gc.freeze()  # or each fork's first collection would copy all of torch's objects
-
-
-def _mark(paper: Paper, owner: Connection) -> Marks:
-    reports, fatal = _run_notebook(paper, owner)
+def _mark(job: GradingJob, run: _Runner) -> Marks:
+    reports, fatal = _run_notebook(job, run)
     problems = {step: problem for step, problem in fatal.items() if isinstance(step, int)}
     problems |= {r.number: r.problem for r in reports if isinstance(r, CellProblem)}
-    verdicts = {r.id: r for r in reports if isinstance(r, Verdict)}
+    verdicts = {r.id: r for r in reports if isinstance(r, ExerciseVerdict)}
     verdicts |= {step: _lost(step, why) for step, why in fatal.items() if isinstance(step, str)}
-    answers = [r for r in reports if isinstance(r, Answer)]
+    answers = [r for r in reports if isinstance(r, PackedAnswer)]
     while remaining := [answer for answer in answers if answer.id not in verdicts]:
         # Real backends take seconds to start in each process, so there the answers share one.
-        batch = remaining[:1] if paper.setting.backend == "sim" else remaining
-        task = functools.partial(check_answers, batch, paper.setting)
-        reports, casualty = supervise(task, paper.allowance, owner)
+        batch = remaining[:1] if job.setting.backend == "sim" else remaining
+        reports, crash = run(functools.partial(check_answers, batch, job.setting))
         verdicts |= {verdict.id: verdict for verdict in reports}
-        if casualty:
-            name = str(_blamed(casualty))
-            verdicts[name] = _lost(name, casualty.problem)
-    cells, exercises = paper.cells, paper.exercises
+        if crash:
+            verdicts[str(crash.step)] = _lost(str(crash.step), crash.problem)
     return Marks(
-        [verdicts.get(name) or _undefined(find(name), cells, problems) for name in exercises],
+        [verdicts.get(id) or _undefined(find(id), job.cells, problems) for id in job.exercises],
         dict(sorted(problems.items())),
     )
 
 
-def _run_notebook(paper: Paper, owner: Connection) -> tuple[list[Any], dict[Step, str]]:
+def _run_notebook(job: GradingJob, run: _Runner) -> tuple[list[Any], dict[Step | None, str]]:
     """A step that ends the process is noted, and the notebook runs again without it."""
-    fatal: dict[Step, str] = {}
+    fatal: dict[Step | None, str] = {}
     while True:
-        if paper.scratch:
-            paper.scratch.renew()
-            paper.folder.mkdir(parents=True, exist_ok=True)
-        cells = [c for c in paper.cells if c.number not in fatal and c.source.strip()]
-        exercises = [name for name in paper.exercises if name not in fatal]
-        task = functools.partial(run_cells, paper.folder, cells, exercises, not paper.scratch)
-        reports, casualty = supervise(task, paper.allowance, owner)
-        if casualty is None:
+        if job.scratch:
+            job.scratch.renew()
+            job.folder.mkdir(parents=True, exist_ok=True)
+        cells = [c for c in job.cells if c.number not in fatal and c.source.strip()]
+        exercises = [name for name in job.exercises if name not in fatal]
+        task = functools.partial(run_cells, job.folder, cells, exercises, not job.scratch)
+        reports, crash = run(task)
+        if crash is None:
             return reports, fatal
-        fatal[_blamed(casualty)] = casualty.problem
+        fatal[crash.step] = crash.problem
 
 
-def _blamed(casualty: Casualty) -> Step:
-    if casualty.step is None:
-        raise UsageError(casualty.problem)
-    return casualty.step
-
-
-def _lost(name: str, problem: str) -> Verdict:
+def _lost(name: str, problem: str) -> ExerciseVerdict:
     advice = "Look for an endless loop, a huge tensor or a call to exit."
     if problem.startswith("raised"):
         advice = "The answer is checked in a new process. It must not rely on a patched library."
-    return Verdict.of(failed(find(name), f"{problem}.", advice))
+    return ExerciseVerdict.of(failed(find(name), f"{problem}.", advice))
 
 
-def _undefined(exercise: Exercise, cells: list[Cell], problems: dict[int, str]) -> Verdict:
+def _undefined(exercise: Exercise, cells: list[Cell], problems: dict[int, str]) -> ExerciseVerdict:
     own = [cell for cell in cells if cell.exercise == exercise.id or defines(cell, exercise)]
     if broken := [cell.number for cell in own if cell.number in problems]:
         advice = f"Code cell {broken[0]} {problems[broken[0]]}."
     elif any(cell.exercise == exercise.id and cell.source.strip() for cell in own):
         advice = f"The answer must be called `{exercise.answer_name}`."
     else:
-        return Verdict.of(Result(exercise.id, "not_started"))
-    return Verdict.of(failed(exercise, "is not defined.", advice))
+        return ExerciseVerdict.of(Result(exercise.id, "not_started"))
+    return ExerciseVerdict.of(failed(exercise, "is not defined.", advice))

@@ -24,9 +24,9 @@ from traitlets.config import Config
 from mplearn.checking.comparing import Setting
 from mplearn.course.checks import Result, Status, failed, grade
 from mplearn.course.exercises import find
-from mplearn.course.supervision import Link
+from mplearn.course.supervision import Supervisor
 from mplearn.errors import CannotCopyError
-from mplearn.launch.serialization import Parcel
+from mplearn.launch.serialization import PickledCall
 from mplearn.tracing import watchdog
 
 _LONGEST_ERROR = 500  # characters
@@ -40,14 +40,14 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ExerciseVerdict:
     id: str
     status: Status
     message: str
     kinds: tuple[str, ...]  # of the findings
 
     @classmethod
-    def of(cls, result: Result) -> Verdict:
+    def of(cls, result: Result) -> ExerciseVerdict:
         findings = [] if result.report is None else result.report.findings
         return cls(result.id, result.status, repr(result), tuple(f.kind for f in findings))
 
@@ -59,7 +59,7 @@ class CellProblem:
 
 
 @dataclass(frozen=True)
-class Answer:
+class PackedAnswer:
     id: str
     packed: bytes
     # What the answer needs around it: where it imports from, and its lines for diagnoses.
@@ -69,9 +69,13 @@ class Answer:
 
 
 def run_cells(
-    folder: Path, cells: Sequence[Cell], exercises: Sequence[str], commands: bool, link: Link
+    folder: Path,
+    cells: Sequence[Cell],
+    exercises: Sequence[str],
+    commands: bool,
+    supervisor: Supervisor,
 ) -> None:
-    """Reports each `CellProblem`, then an `Answer` or a `Verdict` for each name that is defined."""
+    """Reports each `CellProblem`, then a `PackedAnswer` or a verdict for each name that is defined."""
     os.chdir(folder)
     sys.path.insert(0, os.getcwd())
     shell, compiled, process = _start_shell(), [], os.getpid()
@@ -85,38 +89,42 @@ def run_cells(
 
     shell.compile.cache = remember
     for cell in cells:
-        link.begin(cell.number)
-        problem = _run(shell, cell, link)
+        supervisor.begin(cell.number)
+        problem = _run(shell, cell, supervisor)
         if os.getpid() != process:  # the cell forked
             os._exit(0)
         if problem:
-            link.report(CellProblem(cell.number, problem))
+            supervisor.report(CellProblem(cell.number, problem))
     for exercise in map(find, exercises):
         if exercise.answer_name in shell.user_ns:
-            link.begin(exercise.id)
+            supervisor.begin(exercise.id)
             try:
-                packed = Parcel(shell.user_ns[exercise.answer_name], ()).data
+                packed = PickledCall(shell.user_ns[exercise.answer_name], ()).data
             except CannotCopyError as error:
-                link.report(
-                    Verdict.of(failed(exercise, "cannot be sent to the ranks.", str(error)))
+                supervisor.report(
+                    ExerciseVerdict.of(failed(exercise, "cannot be sent to the ranks.", str(error)))
                 )
             else:
-                link.report(Answer(exercise.id, packed, _folder_or(folder), sys.path, compiled))
+                supervisor.report(
+                    PackedAnswer(exercise.id, packed, _folder_or(folder), sys.path, compiled)
+                )
 
 
-def check_answers(answers: Sequence[Answer], setting: Setting, link: Link) -> None:
-    """Reports a `Verdict` for each."""
+def check_answers(
+    answers: Sequence[PackedAnswer], setting: Setting, supervisor: Supervisor
+) -> None:
+    """Reports an `ExerciseVerdict` for each."""
     shell = _start_shell()
     if setting.backend == "sim":  # a run's own timeout must not count queueing for a core either
-        watchdog.time = link.clock  # type: ignore[assignment]
+        watchdog.time = supervisor.clock  # type: ignore[assignment]
     for answer in answers:
-        link.begin(answer.id)
+        supervisor.begin(answer.id)
         os.chdir(answer.folder)
         sys.path[:] = answer.import_path
         for code, number in answer.compiled:
             shell.compile.cache(code, number)
         definition, _ = pickle.loads(answer.packed)
-        link.report(Verdict.of(grade(find(answer.id), definition, setting)))
+        supervisor.report(ExerciseVerdict.of(grade(find(answer.id), definition, setting)))
 
 
 def _start_shell() -> Any:
@@ -128,23 +136,23 @@ def _start_shell() -> Any:
     return shell
 
 
-def _run(shell: Any, cell: Cell, link: Link) -> str | None:
+def _run(shell: Any, cell: Cell, supervisor: Supervisor) -> str | None:
     shell.execution_count = cell.number  # "In[3]" is the third code cell, whichever were skipped
-    started = link.clock.monotonic()
+    started = supervisor.clock.monotonic()
     try:
-        with link.interruptible():
+        with supervisor.interruptible():
             outcome = shell.run_cell(cell.source, store_history=True)
         error = outcome.error_before_exec or outcome.error_in_exec
     except KeyboardInterrupt as interrupt:
         error = interrupt
     if error is None:
         return None
-    if link.clock.monotonic() - started >= link.allowance.seconds:
-        return link.allowance.too_slow
+    if supervisor.clock.monotonic() - started >= supervisor.limits.seconds:
+        return supervisor.limits.too_slow
     if isinstance(error, EOFError) and "input(" in cell.source:
         return "called input(), and nobody is there to answer"
-    if isinstance(error, MemoryError) and link.allowance.memory:
-        return link.allowance.too_large
+    if isinstance(error, MemoryError) and supervisor.limits.memory:
+        return supervisor.limits.too_large
     text = re.sub(r"<ipython-input-[\w-]+>, ", "", str(error))
     return f"raised {type(error).__name__}: {text}"[:_LONGEST_ERROR].removesuffix(": ")
 

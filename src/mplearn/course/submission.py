@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +9,10 @@ from nbformat import NotebookNode
 
 from mplearn.checking.comparing import Setting
 from mplearn.course import notebooks
-from mplearn.course.examiner import Examiner, Paper
+from mplearn.course.examiner import GradingJob, examine
 from mplearn.course.exercises import EXERCISES, find
-from mplearn.course.sessions import Cell, Verdict
-from mplearn.course.supervision import Allowance
+from mplearn.course.sessions import Cell, ExerciseVerdict
+from mplearn.course.supervision import Limits
 from mplearn.errors import UsageError
 
 
@@ -25,19 +24,19 @@ class Submission:
 
     @classmethod
     def read(cls, path: Path) -> Submission:
-        notebook = notebooks.read(path)
+        return cls.of(path, notebooks.read(path))
+
+    @classmethod
+    def of(cls, path: Path, notebook: NotebookNode) -> Submission:
         lessons = labelled_lessons(notebook) or {path.stem}
         if not (exercises := exercises_of(lessons)):
             raise UsageError(f"{path} holds no exercises. Name a notebook from exercises/.")
         return cls(path.resolve().parent, code_cells(notebook), exercises)
 
-    def check(self, setting: Setting, seconds: float) -> list[Verdict]:
+    def check(self, setting: Setting, seconds: float) -> list[ExerciseVerdict]:
         """`seconds` is the limit for each cell and each exercise."""
-        with contextlib.closing(Examiner()) as examiner:
-            examiner.give(
-                Paper(self.folder, self.cells, self.exercises, setting, Allowance(seconds))
-            )
-            return examiner.collect().verdicts
+        job = GradingJob(self.folder, self.cells, self.exercises, setting, Limits(seconds))
+        return examine(job).verdicts
 
 
 def code_cells(notebook: NotebookNode) -> list[Cell]:

@@ -1,4 +1,4 @@
-"""Run a task in a disposable fork, step by step, within limits of time and memory.
+"""Run a task in a disposable process, step by step, within limits of time and memory.
 
 Time counts while the task computes or sleeps, but not while it queues for a core. A busy machine
 therefore slows a right answer down without failing it.
@@ -8,19 +8,28 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import io
 import mmap
 import os
 import resource
 import signal
 import sys
+import tempfile
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, NoReturn
+from multiprocessing import reduction
+from multiprocessing.connection import Connection
+from typing import Any
 
 import psutil  # type: ignore[import-untyped, unused-ignore]
+
+from mplearn.errors import UsageError
+from mplearn.launch.children import Child, listen
+from mplearn.launch.family import await_the_end
 
 Step = int | str  # a cell's number, or an exercise's id
 
@@ -32,7 +41,7 @@ _LINUX = sys.platform == "linux"
 
 
 @dataclass(frozen=True)
-class Allowance:
+class Limits:
     seconds: float  # for each step
     memory: int | None = None  # bytes, beyond what torch and mplearn take
 
@@ -46,16 +55,16 @@ class Allowance:
 
 
 @dataclass(frozen=True)
-class Casualty:
+class Crash:
     step: Step | None  # None if the task never began one
     problem: str
 
 
 class Clock:
-    """The seconds charged to a task. The supervisor advances it, and the fork can read it."""
+    """The seconds charged to a task, in a file that it shares with its supervisor."""
 
-    def __init__(self) -> None:
-        self._seconds = ctypes.c_double.from_buffer(mmap.mmap(-1, 8))
+    def __init__(self, descriptor: int) -> None:
+        self._seconds = ctypes.c_double.from_buffer(mmap.mmap(descriptor, 8))
 
     def advance(self, seconds: float) -> None:
         self._seconds.value += seconds
@@ -65,12 +74,12 @@ class Clock:
 
 
 @dataclass(frozen=True)
-class Link:
-    """The task's line to its supervisor."""
+class Supervisor:
+    """As the task sees it."""
 
     channel: Connection
     clock: Clock
-    allowance: Allowance
+    limits: Limits
 
     def begin(self, step: Step) -> None:
         self.channel.send(("step", step))
@@ -90,42 +99,49 @@ class Link:
 
 
 def supervise(
-    task: Callable[[Link], None], allowance: Allowance, owner: Connection
-) -> tuple[list[Any], Casualty | None]:
-    """What the task reported, and the step that ended it early. No process of it is left.
+    task: Callable[[Supervisor], None],
+    limits: Limits,
+    variables: Mapping[str, str],
+    imports: Sequence[str],
+    interrupted: threading.Event,
+) -> tuple[list[Any], Crash | None]:
+    """What the task reported, and the step that ended it early. No process of it is left."""
+    supervised, errors = functools.partial(_be_supervised, task, limits), io.StringIO()
+    reports: list[Any] = []
+    with (
+        tempfile.TemporaryFile() as file,
+        Child(supervised, variables, errors, errors, imports) as child,
+    ):
+        file.truncate(8)
+        with contextlib.suppress(OSError):
+            reduction.send_handle(child.channel, file.fileno(), child.family.head.pid)
+        try:
+            crash = _follow(child, Clock(file.fileno()), limits, interrupted, reports)
+        finally:
+            child.family.kill()  # the census has seen processes that nothing leads to any more
+    if crash and crash.step is None:
+        raise UsageError(": ".join([crash.problem, *errors.getvalue().strip().splitlines()[-1:]]))
+    return reports, crash
 
-    The caller must lead a process group of its own, and exits if `owner` speaks or goes.
-    """
-    ours, theirs = Pipe()
-    clock = Clock()
-    if (pid := os.fork()) == 0:
-        ours.close()
-        owner.close()
-        _be_supervised(task, Link(theirs, clock, allowance))
-    theirs.close()
-    family, reports = _Family(pid), list[Any]()
+
+def _be_supervised(task: Callable[[Supervisor], None], limits: Limits, channel: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    clock = Clock(reduction.recv_handle(channel))
+    with open(os.devnull, "w") as nowhere:
+        for output in (1, 2):
+            os.dup2(nowhere.fileno(), output)
+    _restrict(resource.RLIMIT_CORE, 0)
+    if limits.memory:
+        _restrict(resource.RLIMIT_FSIZE, limits.memory)
+        if _LINUX:  # a backstop between polls, which macOS does not enforce
+            _restrict(resource.RLIMIT_DATA, psutil.Process().memory_info().data + 2 * limits.memory)
     try:
-        return reports, _follow(family, Link(ours, clock, allowance), owner, reports)
-    finally:
-        family.end()
-        ours.close()
-
-
-def _be_supervised(task: Callable[[Link], None], link: Link) -> NoReturn:
-    try:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        _restrict(resource.RLIMIT_CORE, 0)
-        if memory := link.allowance.memory:
-            _restrict(resource.RLIMIT_FSIZE, memory)
-            if _LINUX:  # a backstop between polls, which macOS does not enforce
-                _restrict(resource.RLIMIT_DATA, psutil.Process().memory_info().data + 2 * memory)
-        task(link)
-        link.channel.send(("done", None))
-        link.channel.recv()  # stay, so that the processes started here can still be traced
+        task(Supervisor(channel, clock, limits))
+        channel.send(("done", None))
     except BaseException as error:
-        link.channel.send(("error", f"raised {type(error).__name__}: {error}"))
+        channel.send(("error", f"raised {type(error).__name__}: {error}"))
     finally:
-        os._exit(1)
+        await_the_end()
 
 
 def _restrict(kind: int, limit: int) -> None:
@@ -133,62 +149,65 @@ def _restrict(kind: int, limit: int) -> None:
         resource.setrlimit(kind, (limit, limit))
 
 
-def _follow(family: _Family, link: Link, owner: Connection, reports: list[Any]) -> Casualty | None:
-    allowance, clock = link.allowance, link.clock
+def _follow(
+    child: Child, clock: Clock, limits: Limits, interrupted: threading.Event, reports: list[Any]
+) -> Crash | None:
     step: Step | None = None
-    deadline, interrupted = _SECONDS_TO_START, False
+    deadline, was_warned = _SECONDS_TO_START, False
     growth: Counter[Step | None] = Counter()  # of memory, by step
-    while True:
-        ready = wait([link.channel, owner], _POLL)
-        if owner in ready:
-            sys.exit()
-        seconds, memory = family.measure()
+    gauge = _Gauge(child)
+    while not interrupted.is_set():
+        has_spoken = listen([child], _POLL)
+        seconds, memory = gauge.read()
         clock.advance(seconds)
         growth[step] += memory - growth.total()
-        if allowance.memory and memory > allowance.memory:
+        if limits.memory and memory > limits.memory:
             # Not always the last step: an earlier one may have left it no room.
-            return Casualty(growth.most_common(1)[0][0], allowance.too_large)
-        if link.channel in ready:
+            return Crash(growth.most_common(1)[0][0], limits.too_large)
+        if has_spoken:
             try:
-                kind, content = link.channel.recv()
-                if kind == "step":
-                    link.channel.send(None)
+                kind, content = child.channel.recv()
             except (EOFError, OSError):
-                return Casualty(step, family.ending())
+                return Crash(step, _ending(child))
             if kind == "done":
                 return None
             if kind == "error":
-                return Casualty(step, content)
+                return Crash(step, content)
             if kind == "report":
                 reports.append(content)
             else:
-                step, deadline, interrupted = content, clock.monotonic() + allowance.seconds, False
-        elif family.has_died() and not link.channel.poll():
-            return Casualty(step, family.ending())
+                child.tell(None)
+                step, deadline, was_warned = content, clock.monotonic() + limits.seconds, False
         elif clock.monotonic() > deadline:
-            if interrupted:
-                return Casualty(step, allowance.too_slow)
-            os.kill(family.head, signal.SIGINT)
-            deadline, interrupted = deadline + min(_GRACE, allowance.seconds), True
+            if was_warned:
+                return Crash(step, limits.too_slow)
+            child.family.signal_head(signal.SIGINT)
+            deadline, was_warned = deadline + min(_GRACE, limits.seconds), True
+    raise KeyboardInterrupt
 
 
-class _Family:
-    """A fork, and every process that it has started."""
+def _ending(child: Child) -> str:
+    lives_on, ending = child.wait(5.0) is None, child.ending()
+    if lives_on and "SIGKILL" in ending:
+        return "closed the checker's files"
+    return f"ended its process, which {ending}"
 
-    def __init__(self, head: int) -> None:
-        self.head = head
-        self._members = {psutil.Process(head)}
-        self._inherited = psutil.Process().memory_info().rss
+
+class _Gauge:
+    """What a child uses, with every process that it has started."""
+
+    def __init__(self, child: Child) -> None:
+        self._family, self._inherited = child.family, child.inherited_bytes
         self._measured = self._counted = time.monotonic()
         self._cpu = 0.0
-        self._status: int | None = None
 
-    def measure(self) -> tuple[float, int]:
+    def read(self) -> tuple[float, int]:
         """The seconds to charge since the last call, and the bytes in use."""
         if (now := time.monotonic()) > self._counted + _CENSUS:
-            self._count()
+            self._family.count()
+            self._counted = time.monotonic()
         cpu, memory, wants_a_core = 0.0, 0, False
-        for process in self._members:
+        for process in self._family.members:
             with contextlib.suppress(psutil.Error, OSError):
                 cpu += sum(process.cpu_times()[:4])  # its own, and its finished children's
                 memory += max(0, process.memory_info().rss - self._inherited)
@@ -199,43 +218,6 @@ class _Family:
             wants_a_core = computed > elapsed / 50
         asleep = 0.0 if wants_a_core else _POLL  # not `elapsed`: we may have been held up ourselves
         return min(elapsed, max(computed, asleep)), memory
-
-    def has_died(self) -> bool:
-        if self._status is None and (ended := os.waitpid(self.head, os.WNOHANG))[0]:
-            self._status = os.waitstatus_to_exitcode(ended[1])
-        return self._status is not None
-
-    def ending(self) -> str:
-        for _ in range(100):  # its channel closes a moment before it has gone
-            if self.has_died():
-                break
-            time.sleep(_POLL)
-        if self._status is None:
-            return "closed the checker's files"
-        if self._status >= 0:
-            return f"ended its process, which exited with status {self._status}"
-        return f"ended its process, which was killed by {signal.Signals(-self._status).name}"
-
-    def end(self) -> None:
-        killed: set[psutil.Process] = set()
-        while living := self._count() - killed:  # again, for any that were started meanwhile
-            for process in living:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            killed |= living
-        if self._status is None:
-            os.waitpid(self.head, 0)
-
-    def _count(self) -> set[psutil.Process]:
-        """Descendants may leave the process group, and orphans stay in it, so look for both."""
-        found = {*psutil.Process().children(recursive=True)}
-        for pid in psutil.pids():
-            with contextlib.suppress(psutil.Error, OSError):
-                if pid not in (0, os.getpid()) and os.getpgid(pid) == os.getpid():
-                    found.add(psutil.Process(pid))
-        self._members = found | {process for process in self._members if process.is_running()}
-        self._counted = time.monotonic()
-        return self._members
 
 
 def _is_runnable(pid: int) -> bool:

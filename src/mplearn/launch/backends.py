@@ -1,17 +1,15 @@
-"""Which backend a request means on this machine, and the environment that each one needs."""
+"""Which backend a request means on this machine, and the environment that each one needs.
+
+torch is imported only where it is needed, so that a bad request is refused at once.
+"""
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 
-import torch
-import torch.distributed as dist
-
 from mplearn.errors import UsageError
-from mplearn.layout import Cluster
-from mplearn.simulator import MAX_RANKS
+from mplearn.layout import MAX_RANKS, Cluster
 from mplearn.wording import count
 
 BACKENDS = ("sim", "gloo", "nccl", "auto")
@@ -24,12 +22,16 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def gpu_count() -> int:
-    return torch.cuda.device_count() if dist.is_nccl_available() else 0
+    import torch
+
+    return torch.cuda.device_count() if torch.distributed.is_nccl_available() else 0
 
 
 def why_not_nccl(ranks: int, share_gpu: bool = False) -> str | None:
     """Why this machine cannot run that many NCCL ranks, or None if it can."""
-    if not dist.is_nccl_available():
+    import torch
+
+    if not torch.distributed.is_nccl_available():
         return f"this build of torch ({torch.__version__}) has no NCCL"
     if gpu_count() == 0:
         return "torch sees no GPU"
@@ -87,13 +89,14 @@ def start_group(backend: str, local_rank: int, local_ranks: int, **options: obje
     """`init_process_group`, after the steps that NCCL needs first."""
     # An optimizer imports this, and its default arguments hold on to the default group if there is
     # one by then. gloo's threads would outlive `destroy_process_group`, and can abort the exit.
-    importlib.import_module("torch.distributed.nn")
+    import torch.distributed.nn
+
     if backend == "nccl":
         allow_shared_gpus(local_ranks)
         gpu = torch.device("cuda", local_rank % gpu_count())
         torch.cuda.set_device(gpu)
         options["device_id"] = gpu
-    dist.init_process_group(backend, **options)  # type: ignore[arg-type]
+    torch.distributed.init_process_group(backend, **options)  # type: ignore[arg-type]
 
 
 def python_environment() -> dict[str, str]:

@@ -1,33 +1,38 @@
-"""The owner's side of the fork server: start a fresh process, talk to it, and end it."""
+"""The one way to start, follow and end a process: a rank, torchrun, or a notebook being checked.
+
+Each is forked by the fork server, which kills it and all that it started if its owner goes.
+"""
 
 from __future__ import annotations
 
 import codecs
 import contextlib
 import os
-import pickle
 import signal
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
-from multiprocessing.connection import Connection
-from typing import TextIO
-
-import torch
+import time
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, Self
 
 from mplearn.errors import Error
 from mplearn.launch.backends import python_environment
+from mplearn.launch.family import Family
+from mplearn.simulator.scheduler import deferred_interrupt
 
-_SERVER_COMMAND = [sys.executable, "-uP", "-m", "mplearn.launch.forkserver"]
 _SERVER_VARIABLES = {
-    # A thread pool does not survive a fork, so the server must not start one.
+    # A thread pool, CUDA and a window do not survive a fork, so no import may start one.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "MPLBACKEND": "Agg",
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
     "PYTHONIOENCODING": "utf-8",
 }
+_SECONDS_TO_DIE = 10.0
 
 
 class _Server:
@@ -36,7 +41,7 @@ class _Server:
         self.control, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [*_SERVER_COMMAND, str(theirs.fileno()), str(torch.cuda.device_count())],
+                [sys.executable, "-uP", "-m", "mplearn.launch.forkserver", str(theirs.fileno())],
                 env=python_environment() | _SERVER_VARIABLES,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -44,36 +49,40 @@ class _Server:
                 stderr=subprocess.PIPE,
                 start_new_session=True,  # Ctrl-C is the owner's to handle
             )
-        try:
-            ready = self.control.recv(1)
-        except BaseException:
-            self.process.kill()
-            self.process.communicate()
-            raise
-        if not ready:
-            reason = self.process.communicate()[1].decode(errors="replace")
-            raise Error(f"Could not start worker processes. Run `mplearn doctor`.\n{reason}")
 
-    def is_usable(self) -> bool:
-        return self.owner == os.getpid() and self.process.poll() is None
+    def failure(self) -> Error:
+        assert self.process.stderr
+        reason = self.process.stderr.read().decode(errors="replace")
+        return Error(f"Could not start worker processes. Run `mplearn doctor`.\n{reason}")
 
 
 _server: _Server | None = None
 _starting = threading.Lock()
 
 
-def _request_fork(descriptors: list[int]) -> None:
+def _request_fork(descriptors: list[int]) -> _Server:
+    """Hand the descriptors over to the server, which is started if need be."""
     global _server
-    with _starting:
-        if _server is None or not _server.is_usable():
-            _server = _Server()
-        socket.send_fds(_server.control, [b"?"], descriptors)
+    try:
+        with _starting:
+            if (
+                _server is None
+                or _server.owner != os.getpid()
+                or _server.process.poll() is not None
+            ):
+                _server = _Server()
+            with contextlib.suppress(BrokenPipeError):  # the missing reply will show it
+                socket.send_fds(_server.control, [b"?"], descriptors)
+            return _server
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
 
 
-class Pipe:
-    """The reading end of a process's output."""
+class _Output:
+    """The reading end of a process's stdout or stderr."""
 
-    def __init__(self, descriptor: int, target: TextIO) -> None:
+    def __init__(self, descriptor: int, target: Any) -> None:
         os.set_blocking(descriptor, False)
         self.is_open = True
         self._descriptor, self._target = descriptor, target
@@ -92,63 +101,105 @@ class Pipe:
 
 
 class Child:
-    """A fresh process in this folder, environment and import path, which runs `task(channel)`."""
+    """A fresh process in this folder, environment and import path, which runs `task(channel)`.
+
+    imports: modules for the server to import first, once for this child and all later ones.
+    grace: seconds between SIGTERM and SIGKILL. With 0 the child is killed outright.
+    """
 
     def __init__(
         self,
-        task: Callable[[Connection], None],
+        task: Callable[[Connection], object],
         variables: Mapping[str, str],
-        stdout: TextIO,
-        stderr: TextIO,
+        stdout: Any,
+        stderr: Any,
+        imports: Sequence[str],
+        grace: float = 0.0,
     ) -> None:
-        self._leash, their_leash = socket.socketpair()
-        channel, their_channel = socket.socketpair()
+        (self.channel, their_channel), (self._leash, their_leash) = Pipe(), Pipe()
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
-        self.channel = Connection(channel.detach())
-        self.pipes = [Pipe(out, stdout), Pipe(err, stderr)]
+        self._outputs = [_Output(out, stdout), _Output(err, stderr)]
+        self._grace = grace
         self._exit_code: int | None = None
-        self._ended = False
-        theirs = [their_channel.detach(), their_out, their_err, their_leash.detach()]
         try:
+            with their_channel, their_leash:
+                self._leash.send((imports, grace))
+                channel, leash = os.dup(their_channel.fileno()), os.dup(their_leash.fileno())
+            server = _request_fork([channel, their_out, their_err, leash])
             try:
-                _request_fork(theirs)
-            finally:
-                for descriptor in theirs:
-                    os.close(descriptor)
-            self.channel.send(
-                ({**os.environ, **variables}, os.getcwd(), sys.path, pickle.dumps(task))
-            )
+                pid, self.inherited_bytes = self._leash.recv()
+            except (EOFError, OSError):
+                raise server.failure() from None
+            self.family = Family(pid)
+            self.tell(({**os.environ, **variables}, os.getcwd(), sys.path, sys.executable))
+            self.tell(task)
         except BaseException:
-            self.end()
+            self._close()
             raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        end_all([self])
+
+    def tell(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # if it has gone, reading its channel will show that
+            self.channel.send(message)
+
+    def wait(self, seconds: float) -> int | None:
+        """Its exit code, or None if it has not ended in that time."""
+        if not self._leash.closed and _follow([self], [self._leash], seconds):
+            with self._leash, contextlib.suppress(EOFError, OSError):  # the server may have died
+                self._exit_code = self._leash.recv()
+        return self._exit_code
 
     def ending(self) -> str:
         """End the process if need be, and say how it went: "exited with status 3"."""
-        with contextlib.suppress(OSError):  # its channel closes a moment before it has gone
-            self._leash.settimeout(1.0)
-            self._leash.recv(1, socket.MSG_PEEK)
-        self.end()
+        self.wait(1.0)  # its channel closes a moment before it has gone
+        end_all([self])
         if self._exit_code is None:
             return "vanished"
         if self._exit_code >= 0:
             return f"exited with status {self._exit_code}"
         return f"was killed by {signal.Signals(-self._exit_code).name}"
 
-    def let_go(self) -> None:
-        """Have the process killed, without waiting for that."""
-        with contextlib.suppress(OSError):
-            self._leash.shutdown(socket.SHUT_WR)
-
-    def end(self) -> None:
-        """Kill the process and all that it started, and pass on the rest of its output."""
-        if self._ended:
-            return
-        self._ended = True
-        self.let_go()
-        with self._leash, contextlib.suppress(OSError, ValueError):
-            self._leash.settimeout(10.0)
-            self._exit_code = int(self._leash.recv(16))
+    def _close(self) -> None:
+        self._leash.close()
         self.channel.close()
-        for pipe in self.pipes:
-            pipe.pass_on()
-            os.close(pipe.fileno())
+        while self._outputs:
+            output = self._outputs.pop(0)
+            output.pass_on()
+            os.close(output.fileno())
+
+
+def end_all(children: Sequence[Child]) -> None:
+    """Kill the processes and all that they started, and pass on the rest of their output."""
+    living = [child for child in children if not child.channel.closed]
+    with deferred_interrupt():
+        for child in living:
+            with contextlib.suppress(OSError):
+                child._leash.send(None)
+        for child in living:
+            if child.wait(child._grace + _SECONDS_TO_DIE) is None:  # the server is busy or dead
+                child.family.kill()
+            child._close()
+
+
+def listen(children: Sequence[Child], seconds: float) -> list[Child]:
+    """Those that have sent a message or gone, as soon as there is one. None, after `seconds`."""
+    ready = _follow(children, [child.channel for child in children], seconds)
+    return [child for child in children if child.channel in ready]
+
+
+def _follow(children: Sequence[Child], sources: list[Any], seconds: float) -> list[Any]:
+    """Pass on the children's output until one of the sources can be read, or time is up."""
+    deadline = time.monotonic() + seconds
+    while True:
+        outputs = [output for child in children for output in child._outputs if output.is_open]
+        ready: list[Any] = wait([*outputs, *sources], min(deadline - time.monotonic(), 1.0))
+        for output in outputs:
+            if output in ready:
+                output.pass_on()
+        if (found := [each for each in sources if each in ready]) or time.monotonic() >= deadline:
+            return found

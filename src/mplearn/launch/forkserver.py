@@ -1,80 +1,109 @@
-"""A process that has imported torch and done nothing else, and forks fresh workers on request.
+"""A process that imports libraries, runs nothing, and forks a fresh child on request.
 
 Starting Python and torch takes seconds, and forking a notebook's kernel can hang once it has run
-backward. Forking this server takes milliseconds. It also sees to it that no worker outlives its
-owner: each worker is on a leash, a socket whose other end closes when the owner lets go or dies.
+backward. Forking this server takes milliseconds. It also sees to it that no child outlives its
+owner: each child is on a leash, a socket whose other end closes when the owner lets go or dies.
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
+import importlib
 import os
-import pickle
-import select
 import signal
 import socket
 import sys
+import tempfile
+import time
 import traceback
-from multiprocessing.connection import Connection
-from typing import NoReturn
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any, NoReturn
 
-import mplearn.launch.worker  # noqa: F401  (imported once here, for every worker)
+import psutil  # type: ignore[import-untyped, unused-ignore]
 
-READY = b"+"
+from mplearn.launch.family import Family
 
 
-def serve(control: socket.socket, gpus: int) -> None:
-    if gpus == 0:
-        # Every optimizer imports this, slowly. It may start CUDA, which a fork would not survive.
-        __import__("torch._dynamo")
-    gc.freeze()  # or a worker's first collection would copy all of torch's objects
-    owner = os.getppid()
-    leashes: dict[int, socket.socket] = {}  # by worker's process id
-    alarm, bell = socket.socketpair()
+@dataclass(eq=False)
+class _Leashed:
+    family: Family
+    leash: Connection
+    grace: float  # seconds between SIGTERM and SIGKILL
+    deadline: float | None = None  # set once the owner has let go
+
+    def stop(self) -> None:
+        self.deadline = time.monotonic() + self.grace
+        if self.grace:
+            self.family.count()  # while the head is there to lead to them
+            self.family.signal_head(signal.SIGTERM)
+
+    def reap(self) -> bool:
+        """If the child has ended, kill what it started, and tell its owner how it ended."""
+        if self.deadline is not None and time.monotonic() >= self.deadline:
+            self.family.kill()
+        ended, status = os.waitpid(self.family.head.pid, os.WNOHANG)
+        if ended:
+            self.family.kill()
+            with self.leash, contextlib.suppress(OSError):
+                self.leash.send(os.waitstatus_to_exitcode(status))
+        return bool(ended)
+
+
+def serve(control: socket.socket) -> None:
+    owner, has_owner = os.getppid(), True
+    children: list[_Leashed] = []
+    alarm, bell = socket.socketpair()  # wakes the loop when a child ends
     bell.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(bell.fileno())
-    control.sendall(READY)
     try:
-        while os.getppid() == owner:
-            ready, _, _ = select.select([control, alarm, *leashes.values()], [], [], 1.0)
+        while has_owner or children:
+            held = [child for child in children if child.deadline is None]
+            sources: list[Any] = [alarm, *(child.leash for child in held), *[control] * has_owner]
+            ready = wait(sources, 1.0)
             if alarm in ready:
                 alarm.recv(4096)
-            for pid, leash in list(leashes.items()):
-                if leash in ready:
-                    _kill(pid)
-                _reap(pid, leashes, wait=leash in ready)
-            if control in ready:
+            has_owner &= os.getppid() == owner  # a fork of the owner may keep its sockets open
+            for child in held:
+                if child.leash in ready or not has_owner:
+                    child.stop()
+            children = [child for child in children if not child.reap()]
+            if has_owner and control in ready:
                 message, descriptors, _, _ = socket.recv_fds(control, 1, 4)
-                if not message:
-                    return
-                _fork(descriptors, leashes, inherited=[control, alarm, bell])
+                if has_owner := bool(message):
+                    ours = [control, alarm, bell, *(child.leash for child in children)]
+                    children.append(_fork(*descriptors, ours=ours))  # type: ignore[misc, arg-type]
     finally:
-        for pid in leashes:
-            _kill(pid)
+        for child in children:
+            child.family.kill()
 
 
-def _fork(
-    descriptors: list[int], leashes: dict[int, socket.socket], inherited: list[socket.socket]
-) -> None:
-    channel, stdout, stderr = descriptors[:3]
-    leash = socket.socket(fileno=descriptors[3])
-    pid = os.fork()
-    if pid == 0:
+def _fork(channel: int, stdout: int, stderr: int, leash_end: int, ours: list[Any]) -> _Leashed:
+    leash = Connection(leash_end)
+    imports, grace = leash.recv()
+    for module in imports:
+        with contextlib.suppress(Exception):  # a child that needs it will say what is wrong
+            importlib.import_module(module)
+    gc.freeze()  # or a child's first collection would copy all of torch's objects
+    if (pid := os.fork()) == 0:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for other in (*inherited, *leashes.values(), leash):
+        for other in (*ours, leash):
             other.close()
-        _be_worker(channel, stdout, stderr)
-    with contextlib.suppress(OSError):
-        os.setpgid(pid, pid)  # so that whatever the worker starts can be killed with it
+        _be_child(channel, stdout, stderr)
     for descriptor in (channel, stdout, stderr):
         os.close(descriptor)
-    leashes[pid] = leash
+    with contextlib.suppress(OSError):
+        os.setpgid(pid, pid)  # so that whatever the child starts can be killed with it
+    with contextlib.suppress(OSError):
+        leash.send((pid, psutil.Process().memory_info().rss))
+    return _Leashed(Family(pid), leash, grace)
 
 
-def _be_worker(channel: int, stdout: int, stderr: int) -> NoReturn:
+def _be_child(channel: int, stdout: int, stderr: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
         for source, target in ((stdout, 1), (stderr, 2)):
@@ -82,31 +111,20 @@ def _be_worker(channel: int, stdout: int, stderr: int) -> NoReturn:
             os.close(source)
         os.set_inheritable(channel, False)
         connection = Connection(channel)
+        environment, folder, sys.path[:], sys.executable = connection.recv()
         os.environ.clear()
-        environment, folder, sys.path[:], pickled_task = connection.recv()
         os.environ.update(environment)
         os.chdir(folder)
-        pickle.loads(pickled_task)(connection)
+        tempfile.tempdir = None  # to be found again, from the new environment
+        atexit._clear()  # those are the server's
+        connection.recv()(connection)
+        os._exit(0)
     except BaseException:
         traceback.print_exc()
+    finally:
         os._exit(1)
-    os._exit(0)
-
-
-def _kill(pid: int) -> None:
-    with contextlib.suppress(OSError):
-        os.killpg(pid, signal.SIGKILL)
-
-
-def _reap(pid: int, leashes: dict[int, socket.socket], wait: bool) -> None:
-    """If the worker has ended, tell its owner how."""
-    ended, status = os.waitpid(pid, 0 if wait else os.WNOHANG)
-    if ended:
-        _kill(pid)
-        with leashes.pop(pid) as leash, contextlib.suppress(OSError):
-            leash.sendall(str(os.waitstatus_to_exitcode(status)).encode())
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])), gpus=int(sys.argv[2]))
+    serve(socket.socket(fileno=int(sys.argv[1])))
     os._exit(0)

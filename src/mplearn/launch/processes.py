@@ -1,4 +1,4 @@
-"""Run a parcel on real worker processes, and say what went wrong if it fails.
+"""Run a function on real worker processes, and say what went wrong if it fails.
 
 Workers report every call, so the owner can match calls just as the simulator does. That names a
 mismatch before gloo aborts on it, and most deadlocks long before any timeout.
@@ -6,23 +6,19 @@ mismatch before gloo aborts on it, and most deadlocks long before any timeout.
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from multiprocessing.connection import wait
-from typing import Any
 
 import torch
 
 from mplearn.errors import Error, RankError
 from mplearn.launch.backends import backend_environment, loopback_environment
-from mplearn.launch.children import Child
-from mplearn.launch.serialization import Parcel
+from mplearn.launch.children import Child, end_all, listen
+from mplearn.launch.serialization import PickledCall
 from mplearn.launch.worker import FINISH, WHERE, Position, RankTask
-from mplearn.simulator import Setup
-from mplearn.simulator.scheduler import deferred_interrupt
+from mplearn.simulator import RunSetup
 from mplearn.tracing import Event, Trace
 from mplearn.tracing.agreement import check_agreement
 from mplearn.tracing.diagnosis import Wait, deadlock, wait_table
@@ -37,7 +33,7 @@ _SHUTDOWN_SECONDS = 10.0
 
 
 def run_on_processes(
-    parcel: Parcel, setup: Setup, backend: str, share_gpu: bool
+    pickled: PickledCall, setup: RunSetup, backend: str, share_gpu: bool
 ) -> tuple[list[bytes], Trace]:
     cluster, dtype = setup.cluster, torch.get_default_dtype()
     variables = loopback_environment() | backend_environment(backend, share_gpu)
@@ -46,9 +42,15 @@ def run_on_processes(
         _Team(cluster.world_size) as team,
     ):
         for rank in range(cluster.world_size):
-            task = RankTask(parcel.data, rank, setup, backend, folder, dtype)
+            task = RankTask(pickled.data, rank, setup, backend, folder, dtype)
             team.start(task, variables | cluster.environment(rank))
         return team.results(setup.limits), Trace(team.traces)
+
+
+def rank_imports() -> list[str]:
+    """What the fork server should have imported for a process that trains."""
+    # Every optimizer imports dynamo, slowly. It may start CUDA, which a fork would not survive.
+    return ["mplearn.launch.worker", *([] if torch.cuda.device_count() else ["torch._dynamo"])]
 
 
 class _Team:
@@ -67,20 +69,16 @@ class _Team:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with deferred_interrupt():
-            for child in self._children:
-                child.let_go()
-            for child in self._children:
-                child.end()
+        try:
+            end_all(self._children)
+        finally:
             for output in self._outputs:
                 output.finish()
 
     def start(self, task: RankTask, variables: dict[str, str]) -> None:
-        outputs: list[Any] = [
-            LabelledOutput.for_rank(s, task.rank) for s in (sys.stdout, sys.stderr)
-        ]
+        outputs = [LabelledOutput.for_rank(s, task.rank) for s in (sys.stdout, sys.stderr)]
         self._outputs += outputs
-        self._children.append(Child(task, variables, *outputs))
+        self._children.append(Child(task, variables, outputs[0], outputs[1], rank_imports()))
 
     def results(self, limits: Limits) -> list[bytes]:
         everyone, self._watchdog = len(self._children), Watchdog(limits)
@@ -149,19 +147,14 @@ class _Team:
 
     def _tell_all(self, request: str) -> None:
         for child in self._children:
-            with contextlib.suppress(OSError):
-                child.channel.send(request)
+            child.tell(request)
 
     def _listen(self, seconds: float | None, until: Callable[[], bool]) -> None:
         deadline = time.monotonic() + (seconds or float("inf"))
         while not until() and (left := deadline - time.monotonic()) > 0:
-            pipes: list[Any] = [p for child in self._children for p in child.pipes if p.is_open]
-            channels = {c.channel: r for r, c in enumerate(self._children) if r not in self._gone}
-            for source in wait([*pipes, *channels], min(left, 0.1)):
-                if source in pipes:
-                    pipes[pipes.index(source)].pass_on()
-            for rank in channels.values():
-                self._receive_pending(rank)
+            living = {child: r for r, child in enumerate(self._children) if r not in self._gone}
+            for child in listen(list(living), min(left, 0.1)):
+                self._receive_pending(living[child])
 
     def _receive_pending(self, rank: int) -> None:
         channel = self._children[rank].channel

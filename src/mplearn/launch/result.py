@@ -66,8 +66,3 @@ class Run:
         if left_out := sum(map(len, list(alike.values())[_SHOWN_RANKS:])):
             lines[_SHOWN_RANKS:] = [f"  ... and {count(left_out, 'more rank')}"]
         return ["Measured:", *lines] if lines else []
-
-    def _repr_html_(self) -> str:
-        from mplearn.viz.html import run_html
-
-        return run_html(self)

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mplearn.errors import UsageError
-from mplearn.launch import serialization
 from mplearn.launch.backends import check_world_size, choose_backend
-from mplearn.launch.processes import run_on_processes
-from mplearn.launch.result import Run
 from mplearn.launch.script_runner import check_script, execute_script
-from mplearn.launch.self_check import check_simulator
 from mplearn.layout import Cluster
-from mplearn.performance.meter import Meter
-from mplearn.simulator import Setup, simulate
-from mplearn.tracing import Hazard
-from mplearn.tracing.hazards import merge
-from mplearn.tracing.ordering import ordering_hazards
+from mplearn.simulator import RunSetup
 from mplearn.tracing.watchdog import Limits
+
+if TYPE_CHECKING:
+    from mplearn.launch.result import Run
 
 DEFAULT_TIMEOUT = 60.0
 
@@ -63,7 +57,7 @@ def run(
     if not isinstance(args, tuple | list):
         raise UsageError(f"args must be a tuple, as in args=(x,), not a {type(args).__name__}.")
     cluster = _cluster(world_size, nodes, gpus, backend)
-    setup = Setup(cluster, Limits(timeout), seed, _folders(fn), trace=trace)
+    setup = RunSetup(cluster, Limits(timeout), seed, _folders(fn), trace=trace)
     return _launch(fn, args, setup, backend, measure, share_gpu)
 
 
@@ -88,7 +82,7 @@ def run_script(
     """
     check_script(script, args)
     cluster = _cluster(world_size, nodes, gpus, backend)
-    setup = Setup(
+    setup = RunSetup(
         cluster,
         Limits(timeout, stall),
         seed,
@@ -118,7 +112,7 @@ def _cluster(world_size: int, nodes: int, gpus: bool | int, backend: str) -> Clu
 def _launch(
     fn: Callable[..., Any],
     args: Sequence[Any],
-    setup: Setup,
+    setup: RunSetup,
     backend: str,
     measure: bool,
     share_gpu: bool,
@@ -138,23 +132,9 @@ def _launch(
     if remark:
         print(f"mplearn: {remark}", file=sys.stderr)
 
-    parcel = serialization.Parcel(fn, args)
-    meters = [Meter() for _ in range(cluster.world_size)] if measure else []
-    hazards: list[Hazard] = []
-    if backend == "sim":
-        check_simulator()
-        program = functools.partial(serialization.call, parcel.data)
-        results, trace, hazards = simulate(program, replace(setup, meters=meters))
-    else:
-        results, trace = run_on_processes(parcel, setup, backend, share_gpu)
-    return Run(
-        [parcel.open_result(result) for result in results],
-        trace,
-        merge([*hazards, *ordering_hazards(trace)]),
-        backend,
-        cluster.nodes,
-        [meter.usage() for meter in meters] or None,
-    )
+    from mplearn.launch.execution import execute  # only now, since torch takes seconds to import
+
+    return execute(fn, args, setup, backend, measure, share_gpu)
 
 
 def _folders(fn: Callable[..., Any]) -> list[str]:

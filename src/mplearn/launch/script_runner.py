@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch.multiprocessing
-
 from mplearn.errors import UsageError
 
 
@@ -23,6 +21,8 @@ def check_script(script: str | os.PathLike[str], args: Sequence[object]) -> None
 
 
 def execute_script(script: str, arguments: list[str]) -> None:
+    import torch.multiprocessing
+
     main = sys.modules["__main__"]  # each rank has a new, empty one
     main.__file__ = os.path.abspath(script)
     sys.argv = [script, *arguments]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from mplearn.errors import Error
 from mplearn.layout import Cluster
-from mplearn.simulator import Setup, is_simulated, simulate
+from mplearn.simulator import RunSetup, is_simulated, simulate
 from mplearn.torch_internals import versions
 from mplearn.tracing.watchdog import Limits
 
@@ -27,7 +27,7 @@ def check_simulator() -> None:
 @functools.cache
 def _problem() -> str:
     try:
-        results, _, hazards = simulate(_program, Setup(Cluster(2), Limits(timeout=60)))
+        results, _, hazards = simulate(_program, RunSetup(Cluster(2), Limits(timeout=60)))
     except Exception as error:
         return f"{type(error).__name__}: {str(error).strip().splitlines()[-1:]}"
     return "" if (results, hazards) == (_EXPECTED, []) else f"wrong results: {results}"

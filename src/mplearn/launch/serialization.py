@@ -20,7 +20,7 @@ from mplearn.errors import CannotCopyError
 from mplearn.torch_internals.patching import patched
 
 
-class Parcel:
+class PickledCall:
     """A function with its arguments, pickled once and opened once by each rank."""
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
@@ -43,7 +43,7 @@ class Parcel:
 
 
 def call(data: bytes) -> bytes:
-    """On a rank: open a parcel, call its function, and pack the result."""
+    """On a rank: open a `PickledCall`, call its function, and pack the result."""
     unpickler = _Unpickler(data)
     fn, args = unpickler.load()
     classes = unpickler.load()
@@ -92,7 +92,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _ResultPickler(_Pickler):
-    """Names the classes that came in the parcel, so that results are instances of the originals."""
+    """Names the classes that came with the call, so that results are instances of the originals."""
 
     def __init__(self, classes: list[type]) -> None:
         self._positions = {id(cls): position for position, cls in enumerate(classes)}

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
 import re
-import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Sequence
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +21,8 @@ from mplearn.launch.backends import (
     loopback_environment,
     python_environment,
 )
-from mplearn.launch.children import Pipe
+from mplearn.launch.children import Child, listen
 from mplearn.launch.script_runner import check_script
-from mplearn.simulator.scheduler import deferred_interrupt
 from mplearn.tracing.output import LabelledOutput
 from mplearn.tracing.watchdog import Limits
 
@@ -70,8 +67,15 @@ def torchrun(
         flags = [*_ONE_MACHINE, f"--nproc-per-node={world_size}", "--tee=3", f"--log-dir={logs}"]
         arguments = [*flags, "--", os.fspath(script), *map(str, args)]
         stdout, stderr = _Transcript(sys.stdout), _Transcript(sys.stderr)
-        status = _launch(arguments, environment, timeout, stdout, stderr)
-    if status is None:
+        task = functools.partial(_be_torchrun, arguments)
+        try:
+            with Child(task, environment, stdout, stderr, ["torch"], _STOP_SECONDS) as child:
+                has_ended = listen([child], timeout or float("inf"))  # it sends no message
+                status = child.wait(_STOP_SECONDS if has_ended else 0)
+        finally:
+            for transcript in (stdout, stderr):
+                transcript.write("\n")
+    if not has_ended:
         raise RankError(
             f"{Path(script).name} was still running at the timeout of {timeout:g} s, and was "
             "stopped. If it hangs, `mplearn run` can say where; if it is slow, raise the timeout."
@@ -107,46 +111,10 @@ class _Transcript:
         self._target.flush()
 
 
-def _launch(
-    arguments: list[str], environment: dict[str, str], timeout: float | None, *transcripts: Any
-) -> int | None:
-    """torchrun's exit status, or None at the timeout. No process is left either way."""
-    deadline = time.monotonic() + (timeout or float("inf"))
-    with subprocess.Popen(
-        [sys.executable, "-uP", "-m", "mplearn.launch.torchrun_child", *arguments],
-        env=environment,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        start_new_session=True,
-    ) as process:
-        assert process.stdin and process.stdout and process.stderr
-        outputs = (process.stdout, process.stderr)
-        pipes = [Pipe(output.fileno(), to) for output, to in zip(outputs, transcripts)]
-        try:
-            return _follow(process, pipes, deadline)
-        finally:
-            with deferred_interrupt():
-                process.stdin.close()  # the leash
-                if _follow(process, pipes, time.monotonic() + _STOP_SECONDS) is None:
-                    process.kill()
-                for transcript in transcripts:
-                    transcript.write("\n")
+def _be_torchrun(arguments: list[str], channel: Connection) -> None:
+    from torch.distributed.run import main
 
-
-def _follow(process: subprocess.Popen[bytes], pipes: list[Any], deadline: float) -> int | None:
-    while time.monotonic() < deadline:
-        status = process.poll()
-        if open_pipes := [pipe for pipe in pipes if pipe.is_open]:
-            wait(open_pipes, 0.1)
-            for pipe in open_pipes:
-                pipe.pass_on()
-        else:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0.1)
-        if status is not None:
-            return status
-    return None
+    main(arguments)
 
 
 def _failure(script: str, stderr: _Transcript) -> Error:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
+import io
 import itertools
 import os
 import random
@@ -20,7 +23,8 @@ import torch.distributed as dist
 
 from mplearn.launch import serialization
 from mplearn.launch.backends import allow_shared_gpus, start_group
-from mplearn.simulator import Setup
+from mplearn.launch.family import await_the_end
+from mplearn.simulator import RunSetup
 from mplearn.torch_internals.groups import meeting_in
 from mplearn.torch_internals.operators import Request, intercept
 from mplearn.tracing.failures import Failure
@@ -42,9 +46,9 @@ class Position:
 class RankTask:
     """Sends its owner `Event`s, then the pickled result (`bytes`) or a `Failure`."""
 
-    parcel: bytes
+    pickled: bytes
     rank: int
-    setup: Setup
+    setup: RunSetup
     backend: str
     folder: str  # private, for the files through which the ranks find each other
     default_dtype: torch.dtype
@@ -68,7 +72,7 @@ class RankTask:
                 meeting_in(stores.__next__),
                 torch.autograd.set_multithreading_enabled(False),
             ):
-                result = serialization.call(self.parcel)
+                result = serialization.call(self.pickled)
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             owner.tell(result)
@@ -76,6 +80,7 @@ class RankTask:
             owner.tell(Failure.of(self.rank, error))
         # Leaving now would break the other ranks' connections, and bury the cause in their errors.
         owner.may_finish.wait()
+        _finish_as_python_would()
         if dist.is_initialized():
             dist.destroy_process_group()
 
@@ -97,6 +102,16 @@ class RankTask:
             start_group(self.backend, self.rank, size, **options, timeout=timeout)
         elif self.backend == "nccl":
             allow_shared_gpus(size)
+
+
+def _finish_as_python_would() -> None:
+    """A fork leaves by `os._exit`, which would skip exit handlers and lose what files buffer."""
+    atexit._run_exitfuncs()
+    vars(sys.modules["__main__"]).clear()  # which closes most of a script's files
+    for each in gc.get_objects():  # few, since the fork server's are frozen
+        if issubclass(type(each), io.IOBase):
+            with contextlib.suppress(Exception):  # closed already
+                each.flush()
 
 
 def _insist_on_nccl() -> None:
@@ -125,7 +140,7 @@ class _Owner:
                     self.may_finish.set()
                 else:
                     self.tell(self._position())
-        os._exit(1)  # the owner has gone
+        await_the_end()
 
     def _position(self) -> Position:
         frames = walk(sys._current_frames()[self._rank_thread])

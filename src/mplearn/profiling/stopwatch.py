@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import torch
@@ -23,11 +23,11 @@ import torch.distributed as dist
 
 from mplearn.errors import RankError
 from mplearn.launch.backends import loopback_environment, start_group
-from mplearn.launch.children import Child
+from mplearn.launch.children import Child, end_all, listen
+from mplearn.launch.processes import rank_imports
 from mplearn.layout import Cluster
 from mplearn.profiling.sweeps import Point
 from mplearn.profiling.workloads import Workload
-from mplearn.simulator.scheduler import deferred_interrupt
 from mplearn.tracing.output import LabelledOutput
 
 _GRACE_SECONDS = 0.3  # for a death to show, when another rank's error only follows from it
@@ -90,38 +90,28 @@ class Stopwatch:
             try:
                 for rank in range(ranks):
                     variables = loopback_environment() | Cluster(ranks).environment(rank)
-                    output: Any = LabelledOutput.for_rank(sys.stderr, rank)  # stdout is the table's
+                    output = LabelledOutput.for_rank(sys.stderr, rank)  # stdout is the table's
                     worker = _Worker(self, rank, ranks, os.path.join(folder, "store"))
-                    children.append(Child(worker, variables, output, output))
+                    children.append(Child(worker, variables, output, output, rank_imports()))
                 yield lambda point: self._time(point, children)
                 with contextlib.suppress(RankError):  # every point is timed, whatever happens now
                     self._time(None, children)
             finally:
-                with deferred_interrupt():
-                    for child in children:
-                        child.let_go()
-                    for child in children:
-                        child.end()
+                end_all(children)
 
     def _time(self, point: Point | None, children: Sequence[Child]) -> list[Laps]:
         for child in children:
-            with contextlib.suppress(OSError):  # a death is found below
-                child.channel.send(point)
+            child.tell(point)
         deadline, errors = time.monotonic() + self.timeout, []
-        waiting = {child.channel: rank for rank, child in enumerate(children)}
+        waiting = {child: rank for rank, child in enumerate(children)}
         laps = {}
         while waiting and (left := deadline - time.monotonic()) > 0:
-            pipes: list[Any] = [pipe for child in children for pipe in child.pipes if pipe.is_open]
-            source: Any
-            for source in wait([*pipes, *waiting], min(left, 1)):
-                if source in pipes:
-                    source.pass_on()
-                    continue
-                rank = waiting.pop(source)
+            for child in listen(list(waiting), left):
+                rank = waiting.pop(child)
                 try:
-                    laps[rank] = source.recv()
+                    laps[rank] = child.channel.recv()
                 except (EOFError, OSError):
-                    raise RankError(_death(rank, children[rank]), rank) from None
+                    raise RankError(_death(rank, child), rank) from None
                 if isinstance(laps[rank], str):
                     errors.append(RankError(f"Rank {rank} raised {laps[rank]}", rank))
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)

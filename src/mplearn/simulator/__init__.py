@@ -1,5 +1,5 @@
 """Ranks in one process: one thread each, and only one of them running at a time."""
 
-from mplearn.simulator.simulation import MAX_RANKS, Setup, is_simulated, simulate
+import lazy_loader
 
-__all__ = ["MAX_RANKS", "Setup", "is_simulated", "simulate"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

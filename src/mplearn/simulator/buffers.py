@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mplearn.simulator.devices import here
-from mplearn.simulator.operations import Operation
+from mplearn.simulator.operations import TorchCall
 from mplearn.torch_internals.function_modes import storage_of
 from mplearn.torch_internals.operators import after_this_node, write_count
 from mplearn.tracing.events import Event
@@ -69,7 +69,7 @@ class Buffers:
         for tensor in outputs if self._has_leftovers else ():
             _mark(tensor, event if is_leftover else None)
 
-    def run(self, op: Operation, call: Callable[[], Any]) -> Any:
+    def run(self, op: TorchCall, call: Callable[[], Any]) -> Any:
         if op.name == "__setitem__":  # only the indexed part is written, and nothing of it is read
             _mark(op.args[0], None)
             op.tensors = op.tensors[1:]
@@ -92,7 +92,7 @@ class Buffers:
             self._follow_leftovers(op, [*made, *written])
         return result
 
-    def _touched(self, op: Operation) -> list[Tensor]:
+    def _touched(self, op: TorchCall) -> list[Tensor]:
         if op.name == "__getitem__":  # a tensor as the index could miss a part that is in flight
             whole = op.tensors[0]
             if not any(buffer.numel() >= whole.numel() for _, buffer in self._flying_in(whole)):
@@ -110,7 +110,7 @@ class Buffers:
                 fix = "Keep the handle, and call `.wait()` on it before you touch the buffer."
                 self._report(Hazard.at(event, "used_before_wait", message, RACE, fix))
 
-    def _follow_leftovers(self, op: Operation, results: list[Tensor]) -> None:
+    def _follow_leftovers(self, op: TorchCall, results: list[Tensor]) -> None:
         """Computing with a leftover is harmless until someone looks at the outcome."""
         if not self._has_leftovers:
             return

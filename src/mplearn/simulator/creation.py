@@ -59,11 +59,12 @@ class GroupCreations:
                 f"The script starts a world of {size} ranks, but {cluster.world_size} are running."
             )
             fix = f"Leave `world_size` out, so that torch reads WORLD_SIZE, or run with -n {size}."
+            cause = "wrong_world_size"
         elif claimed_rank != rank:
             message = (
                 f"Rank {rank} calls itself rank {claimed_rank}, so two processes have one rank."
             )
-            fix = "Leave `rank` out, so that torch reads RANK."
+            fix, cause = "Leave `rank` out, so that torch reads RANK.", "duplicate_rank"
             if claimed_rank == cluster.local_rank(rank):
                 fix = f"That is its LOCAL_RANK, which starts from 0 on every node. {fix}"
         else:
@@ -72,7 +73,7 @@ class GroupCreations:
         text = str(
             Hazard.at(event, "error", message, "gloo and NCCL, with a hang or an error", fix)
         )
-        self._scheduler.fail(MismatchError(text, (rank,)))
+        self._scheduler.fail(MismatchError(text, (rank,), cause))
 
     def hazards(self) -> Iterator[Hazard]:
         for (_, name), by_rank in self._creations.items():
@@ -94,4 +95,5 @@ def _disagreement(name: str, events: list[Event]) -> MismatchError:
         f"The ranks disagree about the members of their new_group number {name}.\n{table(rows)}\n"
         f"Fails on: gloo and NCCL, with a hang or an error.\nFix: {_FIX}"
     )
-    return MismatchError(paragraph(text), tuple(event.rank for event in events))
+    ranks = tuple(event.rank for event in events)
+    return MismatchError(paragraph(text), ranks, "group_members_mismatch")

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from mplearn.layout import Cluster
-from mplearn.simulator.operations import Operation
+from mplearn.simulator.operations import TorchCall
 from mplearn.torch_internals.function_modes import default_device_in_force, factories, storage_of
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import UNKNOWN, Location, own_lines, walk
@@ -93,7 +93,7 @@ class Devices:
     def choose(self, device: Any) -> None:
         self.current = self.chosen = self.index(device)
 
-    def run(self, op: Operation) -> Any:
+    def run(self, op: TorchCall) -> Any:
         """Carry out a torch function on the CPU, as if on the devices that it names."""
         if op.name in ("device", "is_cuda", "is_cpu", "get_device", "_parse_to", "pin_memory"):
             return self._answer(op)
@@ -115,7 +115,7 @@ class Devices:
     def complain(self, message: str, fix: str) -> None:
         self._report(Hazard("device", (self.rank,), here() or UNKNOWN, message, _FAILS_ON, fix))
 
-    def _answer(self, op: Operation) -> Any:
+    def _answer(self, op: TorchCall) -> Any:
         subject = op.args[0] if op.args else None
         if op.name == "pin_memory":
             return subject
@@ -139,7 +139,7 @@ class Devices:
         answers = {"device": device, "is_cuda": on_gpu, "is_cpu": not on_gpu}
         return answers.get(op.name, device.index if on_gpu else -1)
 
-    def _take_destination(self, op: Operation) -> tuple[bool, Label | None]:
+    def _take_destination(self, op: TorchCall) -> tuple[bool, Label | None]:
         """Whether the call says where its result goes, and where. Redirects it to the CPU."""
         op.kwargs.pop("pin_memory", None)
         device, rest = op.kwargs.get("device"), op.args[1:]
@@ -171,7 +171,7 @@ class Devices:
         op.kwargs["device"], label = self._redirect(device, op)
         return True, label
 
-    def _redirect(self, device: Any, op: Operation) -> tuple[Any, Label | None]:
+    def _redirect(self, device: Any, op: TorchCall) -> tuple[Any, Label | None]:
         if device is self._guess:
             return _CPU, None
         if isinstance(device, int) or torch.device(device).type == "cuda":
@@ -186,7 +186,7 @@ class Devices:
             self._guess = torch.device("cuda", index)
         return Label(index, here())
 
-    def _common_label(self, op: Operation) -> Label | None:
+    def _common_label(self, op: TorchCall) -> Label | None:
         """The device of the call's tensors, after checking that they have one in common."""
         labelled = [(tensor, label_of(tensor)) for tensor in op.tensors]
         gpus = [label for _, label in labelled if label and label.gpu is not None]
@@ -211,7 +211,7 @@ class Devices:
         return None if strays and not op.by_program else gpus[0]
 
 
-def _is_a_move(source: Label | None, destination: Label | None, op: Operation) -> bool:
+def _is_a_move(source: Label | None, destination: Label | None, op: TorchCall) -> bool:
     if destination is None or destination == source:
         return False
     return destination.gpu is not None or op.by_program

@@ -1,44 +1,28 @@
-"""A rank's side of a call: what it passed in, and the handle that it gets back."""
+"""The handles that ranks get back from their calls, and the futures that those give out."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections import defaultdict
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mplearn.tracing.events import Event
+from mplearn.simulator.network import Network, PendingCall
+from mplearn.simulator.scheduler import Scheduler
+from mplearn.torch_internals.operators import at_end_of_backward, in_backward
 from mplearn.tracing.hazards import Hazard
-
-if TYPE_CHECKING:
-    from mplearn.simulator.network import Network
-
-
-@dataclass(eq=False)
-class Call:
-    """One rank's part in a communication, from its start until the rank has waited for it."""
-
-    event: Event
-    inputs: list[Tensor] = field(default_factory=list)
-    outputs: list[Tensor] = field(default_factory=list)
-    sent: list[Tensor] = field(default_factory=list)  # the inputs as they were at the start
-    write_counts: list[int] = field(default_factory=list)
-    result: Tensor | None = None
-    source: int = -1  # for a receive, the sender's rank in the group
-    matched: bool = False
-    delivered: bool = False
 
 
 class Handle(dist.Work):
     """What an asynchronous call returns. Results arrive at `wait()` and never before, so that a
     forgotten wait gives wrong numbers every time rather than now and then."""
 
-    def __init__(self, network: Network, calls: list[Call]) -> None:
+    def __init__(self, table: HandleTable, calls: list[PendingCall]) -> None:
         super().__init__()
         self.calls = calls
-        self._network = network
+        self._table, self._network = table, table.network
         self._waited = False
         self.future: torch.futures.Future[list[Tensor]] | None = None
         self._results: list[Tensor] | None = [t for call in calls for t in call.outputs]
@@ -51,7 +35,7 @@ class Handle(dist.Work):
             fix = "Wait on each handle exactly once."
             self._network.report(Hazard.at(event, "waited_twice", message, fails_on, fix))
         self._waited = True
-        self._network.release(self)
+        self._table.release(self)
         self.finish()
         return True
 
@@ -90,7 +74,7 @@ class Handle(dist.Work):
         if self.calls[0].delivered:
             self.finish()
         else:
-            self._network.promise(self)
+            self._table.promise(self)
         return future
 
     def result(self) -> list[Tensor]:
@@ -103,3 +87,52 @@ class Handle(dist.Work):
         return self.calls[0].source
 
     source_rank = _source_rank
+
+
+class HandleTable:
+    """The handles of one simulation that are still needed."""
+
+    def __init__(self, network: Network, scheduler: Scheduler) -> None:
+        self.network, self._scheduler = network, scheduler
+        self._promised: defaultdict[int, list[Handle]] = defaultdict(list)  # by rank
+        # C++ holds a handle without keeping its Python half alive. A program's own call needs that
+        # only until the handle reaches it, but DDP and DTensor keep theirs in C++ for good.
+        self._kept: dict[object, Handle] = {}
+
+    def new(self, calls: list[PendingCall]) -> Handle:
+        handle, event = Handle(self, calls), calls[0].event
+        self._kept[(event.rank, event.index) if event.by_torch else event.rank] = handle
+        return handle
+
+    def release(self, handle: Handle) -> None:
+        """The program has got its handle, so the handle and its buffers live no longer than that."""
+        rank = handle.calls[0].event.rank
+        if self._kept.get(rank) is handle:
+            del self._kept[rank]
+
+    def promise(self, handle: Handle) -> None:
+        """Note a handle whose future is in use. It is finished when that future is needed."""
+        self._promised[self.network.running_rank()].append(handle)
+        if in_backward():  # DDP waits in C++, in a callback that it queues after this one
+            at_end_of_backward(lambda: self._keep_promises(since=handle))
+
+    def settle(self, future: torch.futures.Future[Any]) -> None:
+        """Finish the calls that a future stands for. For a derived one, that may be any of them."""
+        if not self._scheduler.is_rank_thread():
+            return
+        promised = self._promised[self._scheduler.holder]
+        while promised and not future.done():
+            handle = next((h for h in promised if h.future is future), promised[0])
+            promised.remove(handle)
+            handle.finish()
+
+    def _keep_promises(self, since: Handle) -> None:
+        """That one and the later ones, among them those that their callbacks make."""
+        promised = self._promised[self.network.running_rank()]
+        start = promised.index(since) if since in promised else len(promised)
+        while len(promised) > start:
+            promised.pop(start).finish()
+
+    def close(self) -> None:
+        self._kept.clear()
+        self._promised.clear()

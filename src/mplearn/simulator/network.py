@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,17 +12,10 @@ from mplearn.errors import DeadlockError, MismatchError
 from mplearn.performance.meter import Meter
 from mplearn.simulator import delivery
 from mplearn.simulator.buffers import RACE
-from mplearn.simulator.handles import Call, Handle
-from mplearn.simulator.observer import Observer
+from mplearn.simulator.observer import RankObserver
 from mplearn.simulator.rules import check_call
 from mplearn.simulator.scheduler import Scheduler, Stopped
-from mplearn.torch_internals.operators import (
-    Request,
-    at_end_of_backward,
-    in_backward,
-    unobserved,
-    write_count,
-)
+from mplearn.torch_internals.operators import Request, unobserved, write_count
 from mplearn.tracing.agreement import check_agreement
 from mplearn.tracing.diagnosis import Wait, deadlock, wait_table
 from mplearn.tracing.events import Event
@@ -31,11 +24,26 @@ from mplearn.tracing.matching import Matcher
 from mplearn.tracing.recorder import Recorder
 
 
+@dataclass(eq=False)
+class PendingCall:
+    """One rank's part in a communication, from its start until the rank has waited for it."""
+
+    event: Event
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    sent: list[Tensor] = field(default_factory=list)  # the inputs as they were at the start
+    write_counts: list[int] = field(default_factory=list)
+    result: Tensor | None = None
+    source: int = -1  # for a receive, the sender's rank in the group
+    matched: bool = False
+    delivered: bool = False
+
+
 class Network:
     def __init__(
         self,
         scheduler: Scheduler,
-        observers: Sequence[Observer],
+        observers: Sequence[RankObserver],
         meters: Sequence[Meter],
         report: Callable[[Hazard], None],
         trace: bool = True,
@@ -47,28 +55,16 @@ class Network:
         self.traces = [recorder.events for recorder in self.recorders]
         self._scheduler = scheduler
         self._matcher = Matcher()
-        self._undelivered: dict[tuple[int, int], Call] = {}
-        self._waiting: dict[int, Call] = {}
-        self._promised: list[list[Handle]] = [[] for _ in range(world_size)]
-        # C++ holds a handle without keeping its Python half alive. A program's own call needs that
-        # only until the handle reaches it, but DDP and DTensor keep theirs in C++ for good.
-        self._handles: dict[object, Handle] = {}
+        self._undelivered: dict[tuple[int, int], PendingCall] = {}
+        self._waiting: dict[int, PendingCall] = {}
 
-    def start(self, requests: list[Request]) -> Handle:
+    def start(self, requests: list[Request]) -> list[PendingCall]:
         rank = self.running_rank()
         with unobserved():
             calls = [self._start(self.recorders[rank].record(r), r) for r in requests]
         self._scheduler.watchdog.note_progress()
         self._observers[rank].start_if_needed()
-        handle, event = Handle(self, calls), calls[0].event
-        self._handles[(rank, event.index) if event.by_torch else rank] = handle
-        return handle
-
-    def release(self, handle: Handle) -> None:
-        """The program has got its handle, so the handle and its buffers live no longer than that."""
-        rank = handle.calls[0].event.rank
-        if self._handles.get(rank) is handle:
-            del self._handles[rank]
+        return calls
 
     def running_rank(self) -> int:
         if self._scheduler.stopped:
@@ -82,11 +78,11 @@ class Network:
 
     def meet(self, event: Event) -> None:
         """Wait for the other members in a call that moves no data and is not traced."""
-        call = Call(event)
+        call = PendingCall(event)
         self._post(call)
         self.wait_for(call)
 
-    def wait_for(self, call: Call) -> None:
+    def wait_for(self, call: PendingCall) -> None:
         if call.delivered:
             return
         rank = self.running_rank()
@@ -102,29 +98,6 @@ class Network:
     def let_others_run(self) -> None:
         self.running_rank()
         self._scheduler.let_others_run()
-
-    def promise(self, handle: Handle) -> None:
-        """Note a handle whose future is in use. It is finished when that future is needed."""
-        self._promised[self.running_rank()].append(handle)
-        if in_backward():  # DDP waits in C++, in a callback that it queues after this one
-            at_end_of_backward(lambda: self._keep_promises(since=handle))
-
-    def settle(self, future: torch.futures.Future[Any]) -> None:
-        """Finish the calls that a future stands for. For a derived one, that may be any of them."""
-        if not self._scheduler.is_rank_thread():
-            return
-        promised = self._promised[self._scheduler.holder]
-        while promised and not future.done():
-            handle = next((h for h in promised if h.future is future), promised[0])
-            promised.remove(handle)
-            handle.finish()
-
-    def _keep_promises(self, since: Handle) -> None:
-        """That one and the later ones, among them those that their callbacks make."""
-        promised = self._promised[self.running_rank()]
-        start = promised.index(since) if since in promised else len(promised)
-        while len(promised) > start:
-            promised.pop(start).finish()
 
     def deadlock(self) -> DeadlockError:
         return self._deadlock([self._waiting[rank].event for rank in sorted(self._waiting)])
@@ -146,13 +119,7 @@ class Network:
 
     def close(self) -> None:
         """Let go of the ranks' tensors and groups now, rather than at some later collection."""
-        for held in (
-            self._handles,
-            self._undelivered,
-            self._waiting,
-            self._promised,
-            self.recorders,
-        ):
+        for held in (self._undelivered, self._waiting, self.recorders):
             held.clear()
 
     def _deadlock(self, events: list[Event]) -> DeadlockError:
@@ -163,7 +130,7 @@ class Network:
             return DeadlockError(f"{summary}\n{wait_table(waits)}", tuple(waits))
         return deadlock(waits, returned, self.traces)
 
-    def _start(self, event: Event, request: Request) -> Call:
+    def _start(self, event: Event, request: Request) -> PendingCall:
         try:
             for hazard in check_call(request, event):
                 self.report(hazard)
@@ -174,11 +141,11 @@ class Network:
         self._observers[event.rank].buffers.started(event, request.inputs, request.outputs)
         if self._meters:
             self._meters[event.rank].started(event)
-        call = Call(event, request.inputs, request.outputs, sent, write_counts)
+        call = PendingCall(event, request.inputs, request.outputs, sent, write_counts)
         self._post(call)
         return call
 
-    def _post(self, call: Call) -> None:
+    def _post(self, call: PendingCall) -> None:
         self._undelivered[call.event.rank, call.event.index] = call
         events = self._matcher.post(call.event)
         if events is None:
@@ -196,7 +163,7 @@ class Network:
                 del self._waiting[member.event.rank]
                 self._scheduler.wake(member.event.rank)
 
-    def _deliver(self, call: Call) -> None:
+    def _deliver(self, call: PendingCall) -> None:
         event = call.event
         if not event.by_torch and any(map(_changed, call.inputs, call.sent, call.write_counts)):
             message = f"The buffer of this {event.call} was changed before its `wait()`."

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from mplearn.simulator.buffers import Buffers
 from mplearn.simulator.devices import Devices
-from mplearn.simulator.operations import Operation
+from mplearn.simulator.operations import TorchCall
 from mplearn.torch_internals.function_modes import is_operator, switch_on
 from mplearn.tracing.locations import owner_of
 
@@ -27,7 +27,7 @@ _HARMLESS = {
 }
 
 
-class Observer(TorchFunctionMode):
+class RankObserver(TorchFunctionMode):
     """It slows every operation, so it is switched on only once a rank needs it."""
 
     def __init__(self, devices: Devices | None, buffers: Buffers) -> None:
@@ -57,7 +57,7 @@ class Observer(TorchFunctionMode):
         try:
             if not (self.devices or self.buffers.need_watching) or _is_repeated(func):
                 return func(*args, **(kwargs or {}))
-            op, devices = Operation(func, args, kwargs, sys._getframe(1)), self.devices
+            op, devices = TorchCall(func, args, kwargs, sys._getframe(1)), self.devices
             if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
                 return op.call()  # the network checks these
             call = (lambda: devices.run(op)) if devices else op.call

@@ -32,7 +32,7 @@ _AGENTS = tuple(os.path.join(_TORCH, *name.split("/")) for name in ("nn/modules/
 _MOVERS = tuple(os.path.join(_TORCH, "distributed", name, "") for name in ("tensor", "fsdp"))
 
 
-class Operation:
+class TorchCall:
     def __init__(
         self, function: Callable[..., Any], args: Any, kwargs: Any, caller: FrameType
     ) -> None:
@@ -71,7 +71,7 @@ class Operation:
             return [value]
         if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
             nested = (item for item in value if isinstance(item, Tensor | list | tuple))
-            return [tensor for item in nested for tensor in Operation.tensors_in(item)]
+            return [tensor for item in nested for tensor in TorchCall.tensors_in(item)]
         return []
 
 

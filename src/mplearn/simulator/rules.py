@@ -38,7 +38,7 @@ def check_call(request: Request, event: Event) -> list[Hazard]:
 
 def _refuse(event: Event, message: str, fix: str) -> MismatchError:
     text = str(Hazard.at(event, "error", message, "gloo and NCCL", fix))
-    return MismatchError(text, (event.rank,))
+    return MismatchError(text, (event.rank,), "invalid_buffer")
 
 
 def _check_sizes(request: Request, event: Event) -> None:

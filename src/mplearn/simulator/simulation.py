@@ -5,49 +5,33 @@ from __future__ import annotations
 import contextlib
 import gc
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from mplearn.errors import Error, UsageError
-from mplearn.layout import Cluster
-from mplearn.performance.meter import Meter
 from mplearn.simulator.batches import watched_batches
 from mplearn.simulator.buffers import Buffers
 from mplearn.simulator.creation import GroupCreations
 from mplearn.simulator.cuda import simulated_cuda
 from mplearn.simulator.devices import Devices, here
-from mplearn.simulator.handles import Handle
+from mplearn.simulator.handles import Handle, HandleTable
 from mplearn.simulator.isolation import Isolation, isolated_ranks
 from mplearn.simulator.network import Network
-from mplearn.simulator.observer import Observer
+from mplearn.simulator.observer import RankObserver
 from mplearn.simulator.placement import Placement
 from mplearn.simulator.process_calls import ProcessCalls
 from mplearn.simulator.scheduler import Scheduler, deferred_interrupt
+from mplearn.simulator.setup import RunSetup
 from mplearn.torch_internals import function_modes, gpu_paths, groups, meshes
 from mplearn.torch_internals.operators import Request, intercept, unobserved
 from mplearn.tracing import Hazard, Trace
 from mplearn.tracing.locations import UNKNOWN
-from mplearn.tracing.watchdog import Limits
-
-MAX_RANKS = 1024
 
 _one_at_a_time = threading.Lock()  # a simulation swaps state that belongs to the whole process
 _this_thread = threading.local()
-
-
-@dataclass(frozen=True)
-class Setup:
-    cluster: Cluster
-    limits: Limits
-    seed: int = 0
-    folders: Sequence[str] = ()  # modules from these are imported anew by each rank
-    meters: Sequence[Meter] = ()  # by rank
-    own_group: bool = False  # the program calls `init_process_group` itself
-    trace: bool = True  # whether the calls are kept, which slows real ranks and takes memory
 
 
 def is_simulated() -> bool:
@@ -55,7 +39,7 @@ def is_simulated() -> bool:
     return getattr(_this_thread, "is_rank", False)
 
 
-def simulate(program: Callable[[], Any], setup: Setup) -> tuple[list[Any], Trace, list[Hazard]]:
+def simulate(program: Callable[[], Any], setup: RunSetup) -> tuple[list[Any], Trace, list[Hazard]]:
     """Run `program()` on every rank, each as if in a new process."""
     if is_simulated():
         raise UsageError("A rank cannot start a simulation of its own. Call it outside the ranks.")
@@ -70,18 +54,19 @@ def simulate(program: Callable[[], Any], setup: Setup) -> tuple[list[Any], Trace
 
 
 class _Simulation:
-    def __init__(self, program: Callable[[], Any], setup: Setup, isolation: Isolation) -> None:
+    def __init__(self, program: Callable[[], Any], setup: RunSetup, isolation: Isolation) -> None:
         self._program, self._setup = program, setup
         cluster, size = setup.cluster, setup.cluster.world_size
         self._results: dict[int, Any] = {}
         self._hazards: list[Hazard] = []
         report = self._hazards.append
         self._observers = [
-            Observer(Devices(rank, cluster, report) if cluster.gpus else None, Buffers(report))
+            RankObserver(Devices(rank, cluster, report) if cluster.gpus else None, Buffers(report))
             for rank in range(size)
         ]
         self._scheduler = Scheduler(size, self._be_rank, isolation.switch, self._deadlock)
         self._network = Network(self._scheduler, self._observers, setup.meters, report, setup.trace)
+        self._handles = HandleTable(self._network, self._scheduler)
         self._creations = GroupCreations(self._scheduler, self._network, cluster, setup.own_group)
         self._placement = Placement(cluster)
         self._process_calls = ProcessCalls(self._scheduler)
@@ -98,6 +83,7 @@ class _Simulation:
         return results, Trace(self._network.traces), hazards
 
     def _close(self) -> None:
+        self._handles.close()
         self._network.close()
         self._scheduler.close()
 
@@ -105,7 +91,7 @@ class _Simulation:
         yield intercept(self._start)
         yield groups.simulated_groups(self._creations.note)
         yield groups.meeting_in(lambda: self._store)
-        yield groups.before_future_waits(self._network.settle)
+        yield groups.before_future_waits(self._handles.settle)
         yield meshes.meshes_by_rank(self._rank)
         yield meshes.checkpoints_saved_at_once(self._scheduler.is_rank_thread)
         yield function_modes.in_every_backward(self._during_backward)
@@ -141,7 +127,7 @@ class _Simulation:
         )
 
     def _start(self, requests: list[Request]) -> Handle:
-        handle = self._network.start(requests)
+        handle = self._handles.new(self._network.start(requests))
         event = handle.calls[0].event
         if self._setup.cluster.gpus and not event.by_torch:
             tensors = [tensor for r in requests for tensor in (*r.inputs, *r.outputs)]

@@ -1,1 +1,1 @@
-"""Grade a class: share the students' notebooks out among examiners, and gather the marks."""
+"""Grade a class: find what each student handed in, check it, and write the marks."""

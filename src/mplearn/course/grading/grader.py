@@ -1,38 +1,32 @@
-"""Grade a class: share the students' notebooks out among examiners, and gather the marks."""
+"""Grade a class: examine several notebooks at a time, and gather each student's marks."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 import tempfile
-from collections import deque
+import threading
 from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
-from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
 
 from mplearn.checking.comparing import Setting
-from mplearn.course.examiner import Examiner, Marks, Paper, Scratch
+from mplearn.course.examiner import GradingJob, Marks, Scratch, examine
 from mplearn.course.exercises import EXERCISES
-from mplearn.course.grading.folders import Notebook, Student, files_to_copy
+from mplearn.course.grading.folders import files_to_copy
+from mplearn.course.grading.survey import Notebook, Student
 from mplearn.course.submission import exercises_of
-from mplearn.course.supervision import Allowance
+from mplearn.course.supervision import Limits
 from mplearn.errors import UsageError
 from mplearn.wording import count
 
-SEEDS = 2**30  # checks add to the seed, and `run` takes none from 2**31
-
-_VARIABLES = {"CUDA_VISIBLE_DEVICES": ""}  # the same grades with and without a GPU
 _MERIT = ("not_started", "failed", "passed")
-_TRIES = 2  # for a notebook whose examiner dies, which need not be the notebook's doing
 
 
 @dataclass(frozen=True)
 class Terms:
     exercises: list[str]
     seed: int
-    allowance: Allowance
+    limits: Limits
 
 
 @dataclass(frozen=True)
@@ -79,82 +73,60 @@ def _lesson(name: str) -> str:
     )
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@dataclass
-class _Job:
-    grade: Grade
-    notebook: Notebook
-    exercises: list[str]
-    tries: int = 0
-    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-
-
 def grade_class(students: Sequence[Student], terms: Terms, jobs: int) -> Generator[Grade]:
     """Each student's grade, as soon as it is known. Closing the generator ends every process."""
-    waiting: deque[_Job] = deque()
-    for student in students:
-        grade = Grade(student, {name: _missing(student, name) for name in terms.exercises})
-        own = [
-            _Job(grade, notebook, exercises)
-            for notebook in student.notebooks
-            if (exercises := [e for e in exercises_of(notebook.lessons) if e in grade.scores])
-        ]
-        waiting += own
-        if not own:
-            yield grade
-    busy: dict[Any, _Job] = {}
-    with contextlib.ExitStack() as examiners:
-
-        def hire() -> Examiner:
-            return examiners.enter_context(contextlib.closing(Examiner(_VARIABLES)))
-
-        try:
-            idle = [hire() for _ in range(min(jobs, len(waiting)))]
-            while waiting or busy:
-                while waiting and idle:
-                    examiner = idle.pop()
-                    job = busy[examiner] = waiting.popleft()
-                    examiner.give(_paper(job, terms))
-                ready: Any = wait(list(busy))[0]
-                job = busy[ready]
-                try:
-                    _enter(job, ready.collect())
-                    idle.append(ready)
-                except UsageError as error:
-                    ready.close()
-                    idle.append(hire())
-                    if job.tries < _TRIES:
-                        waiting.appendleft(job)
-                    else:
-                        _give_up(job, str(error))
-                busy.pop(ready).cleanup.close()
-                if not any(other.grade is job.grade for other in (*busy.values(), *waiting)):
-                    yield job.grade
-        finally:
-            examiners.close()  # first, so that nothing writes in a folder while it is removed
-            for job in busy.values():
-                job.cleanup.close()
+    # The threads only supervise. The notebooks run in processes of their own.
+    pool, interrupted = ThreadPoolExecutor(jobs), threading.Event()
+    pending: dict[Future[Marks], tuple[Grade, Path, list[str]]] = {}
+    try:
+        for student in students:
+            grade = Grade(student, {name: _missing(student, name) for name in terms.exercises})
+            own = [
+                (notebook, exercises)
+                for notebook in student.notebooks
+                if (exercises := [e for e in exercises_of(notebook.lessons) if e in grade.scores])
+            ]
+            for notebook, exercises in own:
+                future = pool.submit(_examine, student, notebook, exercises, terms, interrupted)
+                pending[future] = grade, notebook.path, exercises
+            if not own:
+                yield grade
+        for future in as_completed(list(pending)):
+            grade, path, exercises = pending.pop(future)
+            try:
+                _enter(grade, path, future.result())
+            except UsageError as error:
+                _give_up(grade, path, exercises, str(error))
+            if not any(other is grade for other, _, _ in pending.values()):
+                yield grade
+    finally:
+        interrupted.set()
+        pool.shutdown(cancel_futures=True)
 
 
-def _paper(job: _Job, terms: Terms) -> Paper:
-    student, path = job.grade.student, job.notebook.path
-    job.tries += 1
-    temporary = tempfile.TemporaryDirectory(prefix="mplearn-grade-", ignore_cleanup_errors=True)
-    copy = Path(job.cleanup.enter_context(temporary)).resolve() / "work"
-    files, too_large = files_to_copy(student)
+def _examine(
+    student: Student,
+    notebook: Notebook,
+    exercises: list[str],
+    terms: Terms,
+    interrupted: threading.Event,
+) -> Marks:
+    files, too_large = files_to_copy(student.folder)
     if too_large:
         student.notes.append(
             f"The scratch copy had no room for {count(len(too_large), 'file')}, "
             f"such as {too_large[-1]}."
         )
-    scratch = Scratch(student.folder.resolve(), files, copy)
     # A run gives up first, because it can say on which line it was stuck.
-    setting = Setting(seed=terms.seed, timeout=terms.allowance.seconds / 2)
-    cells = job.notebook.cells
-    return Paper(copy / path.parent, cells, job.exercises, setting, terms.allowance, scratch)
+    setting = Setting(seed=terms.seed, timeout=terms.limits.seconds / 2)
+    with tempfile.TemporaryDirectory(prefix="mplearn-grade-", ignore_cleanup_errors=True) as home:
+        scratch = Scratch(student.folder.resolve(), files, Path(home).resolve() / "work")
+        folder = scratch.copy / notebook.path.parent
+        job = GradingJob(folder, notebook.cells, exercises, setting, terms.limits, scratch)
+        try:
+            return examine(job, interrupted)
+        except UsageError:  # the checker broke down, which need not be this notebook's doing
+            return examine(job, interrupted)
 
 
 def _missing(student: Student, exercise: str) -> Score:
@@ -164,16 +136,16 @@ def _missing(student: Student, exercise: str) -> Score:
     return Score("missing", f"No notebook for {lesson} was handed in.")
 
 
-def _enter(job: _Job, marks: Marks) -> None:
-    job.grade.problems[job.notebook.path] = marks.problems
+def _enter(grade: Grade, notebook: Path, marks: Marks) -> None:
+    grade.problems[notebook] = marks.problems
     for verdict in marks.verdicts:
-        _keep_best(job.grade, verdict.id, Score(verdict.status, verdict.message, job.notebook.path))
+        _keep_best(grade, verdict.id, Score(verdict.status, verdict.message, notebook))
 
 
-def _give_up(job: _Job, reason: str) -> None:
-    job.grade.student.warnings.append(f"{job.notebook.path}: {reason}")
-    for name in job.exercises:
-        _keep_best(job.grade, name, Score("failed", f"{name}: {reason}", job.notebook.path))
+def _give_up(grade: Grade, notebook: Path, exercises: list[str], reason: str) -> None:
+    grade.student.warnings.append(f"{notebook}: {reason}")
+    for name in exercises:
+        _keep_best(grade, name, Score("failed", f"{name}: {reason}", notebook))
 
 
 def _keep_best(grade: Grade, exercise: str, score: Score) -> None:

@@ -12,8 +12,9 @@ from pathlib import Path
 import torch
 
 import mplearn
-from mplearn.course.grading.folders import RECORD, Student
+from mplearn.course.grading.folders import RECORD
 from mplearn.course.grading.grader import Grade, Terms
+from mplearn.course.grading.survey import Student
 from mplearn.wording import table
 
 _LONGEST_MESSAGE = 5000  # characters
@@ -77,8 +78,8 @@ class Gradebook:
             "mplearn": mplearn.__version__,
             "torch": torch.__version__,
             "seed": self._terms.seed,
-            "timeout": self._terms.allowance.seconds,
-            "memory_bytes": self._terms.allowance.memory,
+            "timeout": self._terms.limits.seconds,
+            "memory_bytes": self._terms.limits.memory,
             "complete": len(self.grades) == len(self._names),
             "students": {
                 grade.student.name: {name: score.status for name, score in grade.scores.items()}

@@ -1,0 +1,138 @@
+"""Find out what each student handed in, and which of it is to be graded."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mplearn.course import notebooks
+from mplearn.course.examiner import defines
+from mplearn.course.exercises import EXERCISES
+from mplearn.course.grading.folders import MOST_BYTES, OLD_COPIES, files_in
+from mplearn.course.sessions import Cell
+from mplearn.course.submission import code_cells, labelled_lessons
+from mplearn.errors import UsageError
+
+_MOST_COPIES = 5  # of one lesson's notebook
+_NOTEBOOK = re.compile(r"\.ipynb(\.json|\.txt)?$", re.IGNORECASE)  # browsers add these endings
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
+
+
+@dataclass(frozen=True)
+class Notebook:
+    path: Path  # within the student's folder
+    lessons: set[str]
+    cells: list[Cell]
+    is_solution: bool = False
+
+
+@dataclass
+class Student:
+    folder: Path
+    notebooks: list[Notebook] = field(default_factory=list)  # those to be graded
+    unreadable: dict[str, Path] = field(default_factory=dict)  # by lesson
+    notes: list[str] = field(default_factory=list)  # for the feedback
+    warnings: list[str] = field(default_factory=list)  # for the feedback and for the instructor
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def lessons(self) -> set[str]:
+        return set(self.unreadable).union(*(notebook.lessons for notebook in self.notebooks))
+
+
+def survey(folder: Path) -> Student:
+    student, found = Student(folder), []
+    for path in files_in(folder, student.warnings):
+        if path.suffix.lower() in _ARCHIVES:
+            student.warnings.append(f"{path} was not graded: archives must be unpacked first.")
+        elif not _NOTEBOOK.search(path.name):
+            continue
+        elif set(path.parts) & set(OLD_COPIES):
+            student.notes.append(f"{path} was not graded: it is an automatic copy.")
+        elif notebook := _read(student, path):
+            found.append(notebook)
+    own = [notebook for notebook in found if not notebook.is_solution]
+    own_lessons = set(student.unreadable).union(*(notebook.lessons for notebook in own))
+    # The nearest and most plainly named first: they win ties, and the limit on copies spares them.
+    for notebook in sorted(found, key=lambda n: (len(n.path.parts), len(n.path.name), n.path)):
+        if reason := _reason_to_skip(notebook, student, own_lessons):
+            student.notes.append(f"{notebook.path} was not graded: {reason}.")
+            continue
+        if notebook.is_solution:
+            student.warnings.append(
+                f"{notebook.path} was graded, but it was made from the course's solutions."
+            )
+        student.notebooks.append(notebook)
+    if not student.lessons:
+        student.warnings.append("No exercise notebook was found.")
+    return student
+
+
+def _read(student: Student, path: Path) -> Notebook | None:
+    whole = student.folder / path
+    try:
+        if whole.stat().st_size > MOST_BYTES:
+            raise UsageError(f"{whole} is over {MOST_BYTES // 10**6} MB. Clear its outputs.")
+        notebook = notebooks.read(whole)
+        cells, lessons = code_cells(notebook), labelled_lessons(notebook)
+    except Exception as error:  # JSON can be malformed in more ways than can be listed
+        text = str(error) if isinstance(error, UsageError) else f"{whole} is damaged ({error!r})."
+        student.warnings.append(text.replace(str(whole), str(path)))
+        student.unreadable |= dict.fromkeys(_lessons_named(path.name) or _lessons_in(whole), path)
+        return None
+    if not (lessons := lessons or _guess_lessons(path, cells)):
+        student.notes.append(f"{path} was not graded: it is no exercise notebook.")
+        return None
+    has_markers = any("### BEGIN SOLUTION" in cell.source for cell in cells)
+    is_solution = has_markers and "fingerprint" not in notebooks.labels(notebook)
+    return Notebook(path, lessons, cells, is_solution)
+
+
+def _guess_lessons(path: Path, cells: list[Cell]) -> set[str]:
+    """For a notebook that has lost its metadata. A lesson has the same name, but no answers."""
+    cells = [
+        cell for cell in cells if "with expect(" not in cell.source
+    ]  # a lesson's wrong example
+    code, named = "\n".join(cell.source for cell in cells), _lessons_named(path.name)
+    mentioned = set(re.findall(r"""\b(?:check|hint)\(\s*["'](\w+)""", code))
+    lessons = set()
+    for lesson in {exercise.lesson for exercise in EXERCISES.values()}:
+        exercises = [exercise for exercise in EXERCISES.values() if exercise.lesson == lesson]
+        answered = [e for e in exercises if any(defines(cell, e) for cell in cells)]
+        is_checked = any(exercise.id in mentioned for exercise in answered)
+        is_complete = len(answered) == len(exercises)
+        if is_checked or is_complete or (lesson in named and 2 * len(answered) >= len(exercises)):
+            lessons.add(lesson)
+    return lessons
+
+
+def _lessons_named(text: str) -> set[str]:
+    return {e.lesson for e in EXERCISES.values() if e.lesson in text.lower()}
+
+
+def _lessons_in(damaged: Path) -> set[str]:
+    """By the labels that are left in it."""
+    try:
+        with damaged.open(errors="replace") as file:
+            text = file.read(MOST_BYTES // 10)
+    except OSError:
+        return set()
+    labels = set(re.findall(r'"(?:lesson|exercise)": *"(\w+)"', text))
+    return {e.lesson for e in EXERCISES.values() if {e.id, e.lesson} & labels}
+
+
+def _reason_to_skip(notebook: Notebook, student: Student, own_lessons: set[str]) -> str | None:
+    with_the_course = own_lessons and "solutions" in notebook.path.parts
+    if notebook.is_solution and (with_the_course or notebook.lessons & own_lessons):
+        return "it is the course's solution"
+    rivals = [other for other in student.notebooks if other.lessons & notebook.lessons]
+    for other in rivals:
+        if (other.cells, other.path.parent) == (notebook.cells, notebook.path.parent):
+            return f"its code is the same as that of {other.path}"
+    if len(rivals) >= _MOST_COPIES:
+        return f"only {_MOST_COPIES} notebooks are graded for one lesson"
+    return None
