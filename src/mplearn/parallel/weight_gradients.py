@@ -47,9 +47,8 @@ def weight_gradient(
         return matmul()
 
     def accumulate() -> None:
-        with torch.no_grad():
-            grad_weight = matmul()
-        weight.backward(grad_weight)  # rather than `grad +=`, so that the weight's hooks run
+        with torch.enable_grad():  # through autograd and not `grad +=`, so that hooks run
+            GradientFrom.apply(weight, matmul).backward()
 
     postponed.append(accumulate)
     return None
@@ -86,3 +85,19 @@ class _PostponingLinear(torch.autograd.Function):
             bias_gradient(grad) if for_bias else None,
             None,
         )
+
+
+class GradientFrom(torch.autograd.Function):
+    """A scalar whose backward gives `tensor` the gradient that `get` returns.
+
+    `tensor.backward(get())` would hold a reference to that gradient, so autograd would copy it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, get: Callable[[], Tensor | None]) -> Tensor:
+        ctx.get = get
+        return tensor.new_empty((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, None]:
+        return ctx.get(), None
