@@ -65,6 +65,7 @@ SAME = {
     "single quotes": text(cell="'{}'"),
     "whole rows quoted": "".join(f'"{line}"\n' for line in text().splitlines()),
     "scientific": text([map(float, row) for row in ROWS], " ", "{:.6e}"),
+    "full-width digits": text().replace("1", "１"),
     "labels as 7.0": text(end=".0\n"),
     "trailing separators": text(end=",,\n"),
     "empty first column": text([["", *row] for row in [NAMES, *ROWS]]),

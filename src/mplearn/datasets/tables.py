@@ -26,7 +26,7 @@ MAX_LINE = 10_000_000
 
 _DELIMITERS = ",;\t| "  # a space stands for any run of white space
 _SAMPLE_BYTES, _SAMPLE_LINES = 2**16, 100
-_NUMBER = re.compile(r"[+−-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+−-]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[+−-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+−-]?\d+)?")
 _MISSING = re.compile(r"[+-]?(nan|inf)|n/?a|null|none|\?|-|#.*", re.IGNORECASE)
 _BLANK = re.compile(r"""[\s,;|"']*|```[a-z]*\s*""")  # or the fence round a pasted table
 # A spreadsheet's #N/A, #REF! or #### in the first cell is a damaged row, not a comment.
@@ -229,6 +229,8 @@ def _read_row(line: _Line, dialect: _Dialect) -> np.ndarray:
 
 def _as_numbers(cells: list[str]) -> np.ndarray | None:
     text = "|".join(cells).replace(",", ".").replace("−", "-")
+    if not text.isascii():  # an East Asian keyboard gives full-width digits
+        text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)
     try:
         values = np.loadtxt([text], np.float32, comments=None, delimiter="|", ndmin=1)
     except ValueError:
