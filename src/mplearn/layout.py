@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from mplearn.config import TransformerConfig
 from mplearn.errors import UsageError
 from mplearn.parallel.pipeline.builders import BUILDERS
-
-if TYPE_CHECKING:
-    from mplearn.models.config import GPTConfig
 
 MAX_RANKS = 1024  # in the simulator
 CHUNKS = {name: chunks for name, (_, chunks) in BUILDERS.items()}  # by schedule
@@ -82,16 +80,16 @@ class Bound(NamedTuple):
         return degree <= self.size and not (self.must_divide and self.size % degree)
 
 
-def _pipeline_bounds(layout: Layout, model: GPTConfig, batch: int) -> Iterator[Bound]:
+def _pipeline_bounds(layout: Layout, model: TransformerConfig, batch: int) -> Iterator[Bound]:
     complaint = f"The model's {model.layers} layers are too few for {layout.stages} pipeline stages"
     yield Bound(model.layers // (layout.chunks or 1), complaint)
 
 
-def _data_bounds(layout: Layout, model: GPTConfig, batch: int) -> Iterator[Bound]:
+def _data_bounds(layout: Layout, model: TransformerConfig, batch: int) -> Iterator[Bound]:
     yield Bound(batch, f"A batch of {batch} is too small for --dp {layout.dp}")
 
 
-def _context_bounds(layout: Layout, model: GPTConfig, batch: int) -> Iterator[Bound]:
+def _context_bounds(layout: Layout, model: TransformerConfig, batch: int) -> Iterator[Bound]:
     if layout.cp_method == "ulysses":
         kv_heads, named = _kv_heads(model)
         complaint = f"Ulysses needs --tp × --cp, {layout.tp * layout.cp}, to divide {named}"
@@ -101,14 +99,14 @@ def _context_bounds(layout: Layout, model: GPTConfig, batch: int) -> Iterator[Bo
     yield Bound(length // inner, complaint)
 
 
-def _tensor_bounds(layout: Layout, model: GPTConfig, batch: int) -> Iterator[Bound]:
+def _tensor_bounds(layout: Layout, model: TransformerConfig, batch: int) -> Iterator[Bound]:
     (kv_heads, named), flag = _kv_heads(model), f"--tp {layout.tp}"
     yield Bound(kv_heads, f"{flag} does not divide {named}", must_divide=True)
     fewest = min(model.vocab, model.mlp_hidden or model.vocab)
     yield Bound(fewest, f"{flag} is more than the {fewest} outputs of one of the model's layers")
 
 
-def _kv_heads(model: GPTConfig) -> tuple[int, str]:
+def _kv_heads(model: TransformerConfig) -> tuple[int, str]:
     count = model.key_heads or model.heads
     return count, f"the model's {count} {'heads' if count == model.heads else 'KV heads'}"
 
@@ -118,7 +116,9 @@ class Axis(NamedTuple):
     method: str  # the trainer's group has this name
     shards: str
     replicates_weights: bool
-    bounds: Callable[[Layout, GPTConfig, int], Iterator[Bound]]  # they may depend on inner axes
+    bounds: Callable[
+        [Layout, TransformerConfig, int], Iterator[Bound]
+    ]  # they may depend on inner axes
 
 
 # The device mesh, outermost first. Inner axes communicate most, so their ranks are neighbours.
@@ -176,6 +176,11 @@ class Layout:
         return math.prod(self.degrees.values())
 
     @property
+    def replicas(self) -> int:
+        """How many ranks have the same weights."""
+        return math.prod(getattr(self, axis.name) for axis in AXES if axis.replicates_weights)
+
+    @property
     def stages(self) -> int:
         return self.pp * (self.chunks or 1)
 
@@ -188,7 +193,7 @@ class Layout:
                 words.append(_flag(name) if value is True else f"{_flag(name)} {value}")
         return " ".join(words) or "--dp 1"
 
-    def why_not(self, model: GPTConfig, batch: int) -> str | None:
+    def why_not(self, model: TransformerConfig, batch: int) -> str | None:
         """Why this model cannot be trained so, on batches of that many sequences. None if it can."""
         for axis in reversed(AXES):
             for bound in axis.bounds(self, model, batch):
@@ -196,7 +201,7 @@ class Layout:
                     return bound.complaint
         return None
 
-    def check(self, model: GPTConfig, batch: int, ranks: int | None = None) -> None:
+    def check(self, model: TransformerConfig, batch: int, ranks: int | None = None) -> None:
         """Refuse an impossible layout, or one that is not for `ranks`, and name the nearest that is."""
         reason = self.why_not(model, batch)
         if reason is None and ranks not in (None, self.ranks):
@@ -209,7 +214,9 @@ class Layout:
                 raise UsageError(f"{reason}. No layout of this model and batch has {ranks} ranks.")
             raise UsageError(f"{reason}. The nearest possible layout is: {nearest.flags()}")
 
-    def nearest(self, model: GPTConfig, batch: int, ranks: int | None = None) -> Layout | None:
+    def nearest(
+        self, model: TransformerConfig, batch: int, ranks: int | None = None
+    ) -> Layout | None:
         """The possible layout whose degrees differ least, as ratios.
 
         A tie goes to fewer ranks, and then to more replicas.

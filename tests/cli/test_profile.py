@@ -6,7 +6,7 @@ import pytest
 
 from mplearn.cli import main
 from mplearn.errors import RankError
-from mplearn.profiling import running as profiling
+from mplearn.profiling import measuring
 
 
 @pytest.fixture
@@ -47,14 +47,14 @@ def test_json_is_all_that_stdout_holds(profile):
     ("trouble", "status"), [(RankError("Broke."), 1), (KeyboardInterrupt, 130)]
 )
 def test_trouble_keeps_the_rows_so_far(profile, tmp_path, monkeypatch, trouble, status):
-    simulate = profiling.simulate
+    simulate = measuring.simulate
 
     def fail_on_two(point, *rest):
         if point.ranks == 2:
             raise trouble
         return simulate(point, *rest)
 
-    monkeypatch.setattr(profiling, "simulate", fail_on_two)
+    monkeypatch.setattr(measuring, "simulate", fail_on_two)
     assert profile("mlp --ranks 1,2 --csv a.csv")[0] == status
     assert len((tmp_path / "a.csv").read_text().splitlines()) == 2
 

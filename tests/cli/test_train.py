@@ -11,6 +11,8 @@ from mplearn.launch.backends import loopback_environment, python_environment
 from mplearn.models import GPTConfig
 from mplearn.training import Layout, train
 from mplearn.training.checkpoints import latest
+from mplearn.training.recipe import MODELS, choose_model
+from tests.training.test_checkpoint_folders import edit
 
 CONFIG = GPTConfig(vocab=256, positions=8, hidden=8, heads=2, layers=2)
 SMALL = ["--seq", "8", "--hidden", "8", "--heads", "2", "--layers", "2", "--dtype", "float64"]
@@ -44,6 +46,54 @@ def test_it_shows_progress_a_plot_and_a_sample(cli, tmp_path):
 def test_json_from_real_processes_is_one_line_a_step(cli):
     done = cli("train", *SMALL, "--steps", "4", "--pp", "2", "--backend", "gloo", "--json")
     assert steps_in(done.stdout) == pytest.approx(dict(enumerate(losses(), 1)), abs=1e-9)
+
+
+def test_the_encoding_is_shown_and_a_resume_keeps_it(cli, tmp_path):
+    text = "Каждый ранг хранит только свою часть весов, а остальное получает от соседей.\n" * 9
+    (tmp_path / "old.txt").write_bytes(text.encode("cp1251"))
+    (tmp_path / "new.txt").write_bytes(text.encode())
+    done = cli("train", *SMALL, "--data", "old.txt", "--steps", "1", "--json")
+    assert "read as cp1251 (a guess" in done.stderr
+    assert json.loads(done.stdout)["encoding"] == "cp1251"
+    assert [*steps_in(done.stdout).values()] == losses(steps=1, data=tmp_path / "new.txt")
+
+    old = {"data": tmp_path / "old.txt", "checkpoint_dir": tmp_path / "run", "resume": True}
+    losses(steps=1, encoding="koi8-r", **old)
+    assert losses(steps=2, **old) == losses(steps=2, data=old["data"], encoding="koi8-r")
+    with pytest.raises(mplearn.UsageError, match="same --data and --encoding"):
+        losses(steps=3, encoding="cp1251", **old)
+    old["data"].write_bytes(old["data"].read_bytes().decode("koi8-r").encode("utf-16"))
+    assert len(losses(steps=3, **old)) == 3
+
+
+def test_format_1_names_no_encoding_and_its_windows_text_still_resumes(tmp_path):
+    (tmp_path / "text.txt").write_bytes("Ærø: þær œuvres, 5 € ñ ¿ ÿ\n".encode("cp1252") * 9)
+    files = {"data": tmp_path / "text.txt", "checkpoint_dir": tmp_path / "run"}
+    losses(steps=1, encoding="cp1252", **files)
+    edit(latest(tmp_path / "run").path, lambda manifest, _: manifest["notes"].pop("encoding"))
+    losses(steps=2, resume=True, **files)
+    assert latest(tmp_path / "run").notes["encoding"] == "cp1252"
+
+
+def test_tiny_llama_samples_and_resumes_under_another_layout(cli, tmp_path):
+    flags = "--model tiny-llama --layers 2 --seq 8 --batch 4 --dtype float64 --checkpoint-dir run"
+    done = cli("train", *flags.split(), "--steps", "1", "--tp", "2", "--sample", "3")
+    assert done.stderr.startswith("A Llama of 2 layers") and "A sample:" in done.stdout
+    config = replace(MODELS["tiny-llama"], layers=2, positions=8)
+    saving = {"steps": 3, "checkpoint_dir": tmp_path / "run", "resume": True, "sample": 3}
+    with pytest.raises(mplearn.UsageError, match=r"a Llama .* family=llama.* --model tiny and"):
+        train("tiny", **saving)
+    resumed = train(None, Layout(dp=3, zero=3), **saving)
+    unbroken = train(config, steps=3, batch=4, dtype="float64", sample=3)
+    assert resumed.losses == pytest.approx(unbroken.losses, abs=1e-9, rel=0)
+    assert resumed.sample == unbroken.sample
+
+
+def test_size_flags_keep_a_llamas_proportions():
+    for heads, kv_heads in (4, 2), (3, 3), (1, 1):
+        config = choose_model("tiny-llama", {"heads": heads, "hidden": 24})
+        assert (config.key_heads, config.mlp_hidden) == (kv_heads, 66)
+        assert choose_model(config, {"heads": heads, "hidden": 24}) == config
 
 
 def under_torchrun(*flags):
@@ -120,7 +170,8 @@ def test_a_seed_of_any_size_gives_a_sample():
         ({"lr": 1e300}, "--lr can be at most"),
         ({"steps": 0}, "--steps must be"),
         ({"resume": True}, "need --checkpoint-dir"),
-        ({"batch": 10**9}, "this machine has"),
+        ({"batch": 10**6}, "this machine has"),
+        ({"batch": 10**9}, "--batch must be a whole number from 1 to 1,048,576"),
     ],
 )
 def test_refusals(options, phrase):

@@ -127,7 +127,9 @@ def first_box(index):
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        (lambda m, _: m.update(version=2), "format 2, .* up to format 1. Upgrade mplearn"),
+        (lambda m, _: m.update(version=3), "format 3, .* up to format 2. Upgrade mplearn"),
+        (lambda m, _: m["config"].update(wings=2), "config with 'wings', .* Upgrade mplearn"),
+        (lambda m, _: m["layout"].update(xp=2), "layout with 'xp', .* Upgrade mplearn"),
         (lambda m, _: m.update(format="other"), "not from a checkpoint of mplearn's"),
         (lambda m, _: m.update(step="2"), "whole numbers"),
         (lambda m, _: m.update(dtype="load"), "not valid"),

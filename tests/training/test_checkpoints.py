@@ -16,7 +16,15 @@ from mplearn.training.checkpoints import latest, load, save
 from mplearn.training.checkpoints.index import read_index
 from mplearn.training.trainer import Trainer
 from tests.support import assert_same
-from tests.training.test_trainer import CLIP, CONFIG, EVERYTHING, LR, batches, one_devices_losses
+from tests.training.test_trainer import (
+    CLIP,
+    CONFIG,
+    EVERYTHING,
+    LLAMA,
+    LR,
+    batches,
+    one_devices_losses,
+)
 
 
 def new_trainer(layout, config=CONFIG, dtype=torch.float64, seed=3):
@@ -67,6 +75,11 @@ def test_an_untied_head_shared_key_heads_and_two_stages_a_rank(tmp_path):
     config = replace(CONFIG, tied=False, key_heads=2, layers=4)
     layouts = [{"pp": 2, "schedule": "zb-v", "tp": 2}, {"pp": 2, "chunks": 2}]
     assert_relay_trains_as_one_device(tmp_path, layouts, lambda ranks: {}, config)
+
+
+def test_a_llamas_fused_matrices_are_resharded(tmp_path):
+    layouts = [{"tp": 2, "dp": 2, "zero": 1}, {"tp": 4}, {"pp": 2}]
+    assert_relay_trains_as_one_device(tmp_path, layouts, lambda ranks: {}, LLAMA)
 
 
 @pytest.mark.full

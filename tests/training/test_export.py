@@ -14,7 +14,7 @@ from mplearn.training.checkpoints import export, latest, save
 from mplearn.training.checkpoints.disk import aside_in
 from tests.support import assert_same
 from tests.training.test_checkpoints import new_trainer, train
-from tests.training.test_trainer import CONFIG
+from tests.training.test_trainer import CONFIG, LLAMA
 
 BYTES = replace(CONFIG, vocab=256)
 TOKENS = torch.arange(18).view(2, 9)
@@ -73,6 +73,26 @@ def test_an_untied_head_and_shared_key_heads(tmp_path, transformers):
     export(checkpoint, into := tmp_path / "a" / "new folder")
     assert_loads_as(into, model, transformers)
     assert sorted(path.name for path in into.iterdir()) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    "changes", [{"head_width": 6}, {"tied": True, "key_heads": None, "mlp_hidden": None}], ids=str
+)
+def test_a_llama_is_exported_as_one(changes, tmp_path, transformers):
+    checkpoint, model = trained(tmp_path / "run", replace(LLAMA, rope_base=50.0, **changes))
+    export(checkpoint, tmp_path / "model")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    theirs, remarks = load(tmp_path / "model", output_loading_info=True)
+    assert type(theirs).__name__ == "LlamaForCausalLM" and not any(remarks.values())
+    close = {"rtol": 0, "atol": 1e-6}  # their norms and angles are in float32
+    torch.testing.assert_close(theirs.eval()(TOKENS).logits, model(TOKENS), **close)
+
+
+def test_a_gpt_that_gpt2s_format_cannot_hold_is_refused(tmp_path):
+    checkpoint, _ = trained(tmp_path / "run", replace(CONFIG, head_width=3))
+    with pytest.raises(mplearn.UsageError, match="head_width"):
+        export(checkpoint, tmp_path / "model")
+    assert not (tmp_path / "model").exists()
 
 
 def test_nothing_is_overwritten_and_a_failure_can_be_tried_again(of_bytes, tmp_path, monkeypatch):

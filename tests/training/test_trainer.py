@@ -10,27 +10,53 @@ import torch
 import mplearn
 from mplearn.layout import Layout
 from mplearn.models import GPTConfig, build_gpt
+from mplearn.training.recipe import MODELS
 from mplearn.training.trainer import Trainer
 
 CONFIG = GPTConfig(vocab=19, positions=9, hidden=8, heads=4, layers=2, mlp_hidden=11)
+LLAMA = replace(
+    MODELS["tiny-llama"],
+    vocab=19,
+    positions=9,
+    hidden=32,
+    heads=8,
+    key_heads=4,
+    layers=2,
+    mlp_hidden=11,
+)
+both_models = pytest.mark.parametrize("config", [CONFIG, LLAMA], ids=["gpt", "llama"])
 STEPS, LR, CLIP = 10, 0.02, 0.5
 
-FEATURES = {
-    "dp": {"dp": 2},
-    "tp": {"tp": 2},
-    "sp": {"tp": 2, "sequence_parallel": True},
-    "ring": {"cp": 2},
-    "ulysses": {"cp": 2, "cp_method": "ulysses"},
-    **{f"zero{stage}": {"dp": 2, "zero": stage} for stage in (1, 2, 3)},
-    **{s: {"pp": 2, "schedule": s} for s in ("gpipe", "1f1b", "interleaved", "zb-h1", "zb-v")},
-    **{kind: {"recompute": kind} for kind in ("selective", "full")},
-}
-PAIRS = [
-    pytest.param(FEATURES[a] | FEATURES[b], id=f"{a}+{b}")
-    for a, b in itertools.combinations(FEATURES, 2)
-    if FEATURES[a].keys().isdisjoint(FEATURES[b])
+METHODS = [
+    {"dp": {"dp": 2}, **{f"zero{stage}": {"dp": 2, "zero": stage} for stage in (1, 2, 3)}},
+    {"tp": {"tp": 2}, "sp": {"tp": 2, "sequence_parallel": True}},
+    {"ring": {"cp": 2}, "ulysses": {"cp": 2, "cp_method": "ulysses"}},
+    {s: {"pp": 2, "schedule": s} for s in ("gpipe", "1f1b", "interleaved", "zb-h1", "zb-v")},
+    {kind: {"recompute": kind} for kind in ("selective", "full")},
 ]
+FEATURES = {name: options for method in METHODS for name, options in method.items()}
+PAIRS = [pair for two in itertools.combinations(METHODS, 2) for pair in itertools.product(*two)]
 EVERYTHING = {"dp": 2, "tp": 2, "pp": 2, "cp": 2, "sequence_parallel": True}
+
+
+def combined(names):
+    return {key: value for name in names for key, value in FEATURES[name].items()}
+
+
+def covering_every_pair():
+    """A few combinations, of up to 8 ranks, such that every pair of features meets in one."""
+    combinations = (
+        tuple(filter(None, c)) for c in itertools.product(*([None, *m] for m in METHODS))
+    )
+    pairs_in = {
+        names: set(itertools.combinations(names, 2))
+        for names in sorted(combinations, key=len)
+        if Layout(**combined(names)).ranks <= 8
+    }
+    left = set(PAIRS)
+    while left:
+        yield (best := max(pairs_in, key=lambda names: len(pairs_in[names] & left)))
+        left -= pairs_in[best]
 
 
 def batches(steps):
@@ -66,9 +92,9 @@ def train(layout, steps, dtype=torch.float64, config=CONFIG):
     return [trainer.step(*batch, LR).item() for batch in batches(steps)]
 
 
-def assert_trains_as_one_device(degrees, steps=STEPS, **options):
+def assert_trains_as_one_device(degrees, config, steps, **options):
     layout = Layout(**degrees)
-    config = replace(CONFIG, layers=max(2, layout.stages))
+    config = replace(config, layers=max(2, layout.stages))
     arguments = layout, steps, torch.float64, config
     run = mplearn.run(train, layout.ranks, arguments, timeout=600, **options)
     assert run.hazards == []
@@ -76,12 +102,20 @@ def assert_trains_as_one_device(degrees, steps=STEPS, **options):
         assert losses == pytest.approx(one_devices_losses(steps, config), abs=1e-9, rel=0)
 
 
-@pytest.mark.parametrize("degrees", PAIRS)
-def test_every_pair_of_features_under_the_device_check(degrees, request):
-    steps = STEPS if request.config.getoption("--full") else 2
-    assert_trains_as_one_device(degrees, steps, gpus=True)
+@both_models
+@pytest.mark.parametrize("names", [*covering_every_pair()], ids="+".join)
+def test_every_pair_of_features_under_the_device_check(names, config):
+    assert_trains_as_one_device(combined(names), config, 2, gpus=True)
 
 
+@pytest.mark.full
+@both_models
+@pytest.mark.parametrize("names", PAIRS, ids="+".join)
+def test_every_pair_alone_for_ten_steps(names, config):
+    assert_trains_as_one_device(combined(names), config, STEPS, gpus=True)
+
+
+@both_models
 @pytest.mark.parametrize(
     "degrees",
     [
@@ -91,8 +125,9 @@ def test_every_pair_of_features_under_the_device_check(degrees, request):
     ],
     ids=str,
 )
-def test_everything_at_once_on_16_ranks(degrees):
-    assert_trains_as_one_device(EVERYTHING | degrees)
+def test_everything_at_once_on_16_ranks(degrees, config, request):
+    steps = STEPS if request.config.getoption("--full") else 3
+    assert_trains_as_one_device(EVERYTHING | degrees, config, steps)
 
 
 @pytest.mark.parametrize(
@@ -100,13 +135,21 @@ def test_everything_at_once_on_16_ranks(degrees):
     [
         {},
         {"dp": 3, "zero": 3},
+        {"cp": 3, "zero": 1},
         {"dp": 2, "pp": 2, "zero": 1, "schedule": "zb-h1"},
         {"tp": 2, "cp": 2, "sequence_parallel": True, "zero": 2},
     ],
     ids=str,
 )
 def test_on_each_backend(degrees, on_backend):
-    assert_trains_as_one_device(degrees, 3, **on_backend(Layout(**degrees).ranks))
+    layout, configs = Layout(**degrees), (CONFIG, LLAMA)
+
+    def train_both():
+        return [train(layout, 3, torch.float64, config) for config in configs]
+
+    run = mplearn.run(train_both, layout.ranks, timeout=600, **on_backend(layout.ranks))
+    expected = [pytest.approx(one_devices_losses(3, c), abs=1e-9, rel=0) for c in configs]
+    assert (run.results, run.hazards) == ([expected] * layout.ranks, [])
 
 
 def test_bfloat16_stays_close(on_backend):
@@ -127,9 +170,10 @@ def test_with_dropout_recomputing_changes_nothing(cp_method):
     assert runs[0].results == runs[1].results == runs[2].results
 
 
-def test_every_layout_samples_the_same_text():
+@both_models
+def test_every_layout_samples_the_same_text(config):
     def sample(layout):
-        return Trainer(CONFIG, layout, dtype=torch.float64).sample([1] * 7, 4, temperature=0.05)
+        return Trainer(config, layout, dtype=torch.float64).sample([1] * 7, 4, temperature=0.05)
 
     (expected,) = mplearn.run(sample, 1, (Layout(),)).results
     run = mplearn.run(sample, 8, (Layout(tp=2, pp=2, cp=2, sequence_parallel=True, zero=3),))

@@ -16,7 +16,9 @@ def export(
 ) -> None:
     """Write the newest checkpoint's model as a safetensors folder that transformers loads."""
     from mplearn.training import checkpoints
+    from mplearn.training.checkpoints.disk import check_empty
 
+    check_empty(folder)  # first, since reading a checkpoint takes time
     checkpoint = checkpoints.latest(checkpoint_dir)
     if checkpoint is None:
         raise UsageError(

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,13 +20,17 @@ def _option(panel: str, meaning: str, default: str | bool = False) -> Any:
 
 
 def train(
-    model: Annotated[str | None, _option("Model", "tiny, small or gpt2.", "tiny")] = None,
+    context: typer.Context,
+    model: Annotated[
+        str | None, _option("Model", "tiny, tiny-llama, small or gpt2.", "tiny")
+    ] = None,
     layers: Annotated[int | None, _option("Model", "Change its layers.")] = None,
     hidden: Annotated[int | None, _option("Model", "Change its width.")] = None,
     heads: Annotated[int | None, _option("Model", "Change its heads.")] = None,
     seq: Annotated[int | None, _option("Model", "Change its sequences' length.")] = None,
     dropout: Annotated[float | None, _option("Model", "Change its dropout.")] = None,
     data: Annotated[Path | None, _option("Training", "A text file.", "Python's help")] = None,
+    encoding: Annotated[str | None, _option("Training", "Of the text file.", "detected")] = None,
     steps: Annotated[int, _option("Training", "The last step.", True)] = 300,
     batch: Annotated[int | None, _option("Training", "Sequences a step, in all.", "16")] = None,
     seed: Annotated[int | None, _option("Training", "Of weights, data and dropout.", "0")] = None,
@@ -36,7 +41,7 @@ def train(
         str | None, _option("Training", "float32, bfloat16 or float64.", "float32")
     ] = None,
     dp: Annotated[
-        int | None, _option("Layout", "Data-parallel replicas.", "1; under torchrun, the rest")
+        int | None, _option("Layout", flags.DEGREES["dp"], "1; under torchrun, the rest")
     ] = None,
     tp: flags.Tp = 1,
     pp: flags.Pp = 1,
@@ -72,28 +77,16 @@ def train(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON line a step.")] = False,
 ) -> None:
-    """Train the GPT on text, under any layout. It also runs as `torchrun ... -m mplearn train`."""
+    """Train a GPT-2 or a Llama, under any layout. It also runs as `torchrun ... -m mplearn train`."""
     from mplearn.cli.train_display import Terminal
     from mplearn.training import running
-    from mplearn.training.job import Request
+    from mplearn.training.job import TrainingOptions
 
     under_torchrun = running.is_under_torchrun()
-    if dp is None:
-        ranks = int(os.environ["WORLD_SIZE"]) if under_torchrun else 1
-        dp = max(1, ranks // max(1, tp * pp * cp))
-    layout = Layout(
-        dp=dp,
-        tp=tp,
-        pp=pp,
-        cp=cp,
-        cp_method=cp_method,
-        sequence_parallel=sequence_parallel,
-        zero=zero,
-        schedule=schedule,
-        chunks=chunks,
-        recompute=recompute,
-    )
-    request = Request(
+    layout = Layout(**_given(**{each.name: context.params[each.name] for each in fields(Layout)}))
+    if dp is None and under_torchrun:
+        layout = replace(layout, dp=max(1, int(os.environ["WORLD_SIZE"]) // layout.ranks))
+    options = TrainingOptions(
         layout=layout,
         steps=steps,
         model=model,
@@ -103,6 +96,7 @@ def train(
         ),
         microbatches=microbatches,
         data=data,
+        encoding=encoding,
         checkpoint_dir=checkpoint_dir,
         save_every=save_every,
         resume=resume,
@@ -113,9 +107,9 @@ def train(
     terminal = Terminal(as_json)
     try:
         if under_torchrun:
-            outcome = running.join(request, backend, share_gpu, terminal)
+            outcome = running.join(options, backend, share_gpu, terminal)
         else:
-            outcome = running.launch(request, backend or "sim", share_gpu, terminal)
+            outcome = running.start(options, backend or "sim", share_gpu, terminal)
     finally:
         terminal.stop()
     if outcome is None:

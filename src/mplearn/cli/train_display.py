@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemaini
 from rich.progress import Progress as Bar
 
 from mplearn.training.job import Job, Outcome, Progress
+from mplearn.training.recipe import describe
 from mplearn.wording import count
 
 _LINES = 20  # of progress, where there is no terminal for a bar
@@ -25,18 +26,21 @@ class Terminal:
         self.title = ""
 
     def begin(self, job: Job, backend: str) -> None:
-        request, config = job.request, job.recipe.config
-        self._first, self._last = job.first_step, request.steps
-        ranks = f"{count(request.layout.ranks, 'rank')}, {_WHERE.get(backend, backend)}"
-        self.title = f"{request.layout.flags()} --microbatches {job.microbatches}: {ranks}"
+        options, config = job.options, job.recipe.config
+        self._first, self._last = job.first_step, options.steps
+        ranks = f"{count(options.layout.ranks, 'rank')}, {_WHERE.get(backend, backend)}"
+        self.title = f"{options.layout.flags()} --microbatches {job.microbatches}: {ranks}"
+        text, self._encoding, is_guess = job.corpus
+        read_as = "" if options.data is None else f", read as {self._encoding}"
+        read_as += " (a guess: --encoding overrides it)" if is_guess else ""
         self._note(
-            f"A GPT of {count(config.layers, 'layer')} and width {config.hidden}, in "
-            f"{job.recipe.dtype}, on {len(job.text):,} bytes of text.\n{self.title}."
+            f"A {describe(config)}, in "
+            f"{job.recipe.dtype}, on {len(text):,} bytes of text{read_as}.\n{self.title}."
         )
         if job.start is not None:
             left = "" if self._first <= self._last else " No step is left: raise --steps for more."
             self._note(f"Resuming after step {job.start.step}, from {job.start.path}.{left}")
-        elif request.resume:
+        elif options.resume:
             self._note(f"{job.folder} has no checkpoint yet, so this starts at step 1.")
         if self._err.isatty() and not (self._as_json and self._out.isatty()):
             columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
@@ -57,7 +61,8 @@ class Terminal:
         if self._bar:
             self._bar.update(self._task, completed=step, description=state, refresh=True)
         if self._as_json:
-            print(json.dumps(progress._asdict()), file=self._out, flush=True)
+            line = progress._asdict() | {"encoding": self._encoding}
+            print(json.dumps(line), file=self._out, flush=True)
         elif not self._bar and (step in (self._first, self._last) or step % self._gap() == 0):
             print(
                 f"step {step:{len(str(self._last))}}/{self._last}  {state}",

@@ -12,10 +12,8 @@ from mplearn.launch import run
 from mplearn.performance import Hardware, restart_measuring
 from mplearn.performance.meter import current_meter
 from mplearn.profiling.profiles import Row
-from mplearn.profiling.sweeps import Point
+from mplearn.profiling.sweeps import GPUS_PER_NODE, Point
 from mplearn.profiling.workloads import Workload
-
-GPUS_PER_NODE = 8
 
 
 def simulate(point: Point, gpu: Hardware, timeout: float) -> Row:
@@ -36,11 +34,6 @@ def simulate(point: Point, gpu: Hardware, timeout: float) -> Row:
         hardware=gpu.name,
         nodes=_nodes(point.ranks),
     )
-
-
-def simulated_layers(point: Point) -> int:
-    """What `simulate` has to run, on all the ranks together."""
-    return point.ranks * min(point.layers or 1, 1 + 2)
 
 
 def figures_of(point: Point, gpu: Hardware, timeout: float) -> dict[str, Any]:

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from mplearn.errors import Error, RankError, UsageError
+from mplearn.errors import UsageError
 from mplearn.launch import capacity
 from mplearn.launch.backends import check_world_size, choose_backend, gpu_count, why_not_nccl
-from mplearn.performance import Hardware
-from mplearn.performance.hardware import resolve
-from mplearn.profiling.predicting import GPUS_PER_NODE, simulate, simulated_layers
+from mplearn.performance.hardware import Hardware, resolve
 from mplearn.profiling.profiles import Profile, Row
-from mplearn.profiling.room import check_room
-from mplearn.profiling.stopwatch import Laps, Stopwatch, slowest_median
 from mplearn.profiling.sweeps import (
     DEFAULTS,
+    GPUS_PER_NODE,
     PARTS,
     UNUSED,
     Point,
@@ -29,6 +22,9 @@ from mplearn.profiling.sweeps import (
     varied,
 )
 from mplearn.wording import count, format_bytes, format_list
+
+if TYPE_CHECKING:
+    import torch
 
 MOST_SIMULATED_LAYERS = 4096
 MOST_STEPS = 10_000
@@ -89,12 +85,14 @@ def profile(
         result.notes.append(f"Ignored {format_list(unused)}: no part here has that size.")
     if remark:
         progress(remark)
-    sweep = _Sweep(points, result, gpu, timeout, progress)
+    from mplearn.profiling.measuring import Sweep  # torch, now that the flags are checked
+
+    sweep = Sweep(points, result, gpu, timeout, progress)
     try:
         if backend == "sim":
             sweep.predict()
         else:
-            sweep.measure(Stopwatch(backend, warmup, repeats, timeout))
+            sweep.measure(backend, warmup, repeats)
     except KeyboardInterrupt:
         result.interrupted = True
     result.rows = [sweep.rows[point] for point in points if point in sweep.rows]
@@ -126,93 +124,12 @@ def _check_sweep(points: Sequence[Point], skipped: dict[Point, str], backend: st
     check_world_size(most, simulated=backend == "sim")
     if backend == "nccl" and (reason := why_not_nccl(most)):
         raise UsageError(f"Cannot use NCCL: {reason}. Give fewer ranks, or use the backend sim.")
-    if (work := sum(map(simulated_layers, points))) > MOST_SIMULATED_LAYERS:
+    work = sum(point.ranks * min(point.layers or 1, 1 + 2) for point in points)  # see `simulate`
+    if work > MOST_SIMULATED_LAYERS:
         raise UsageError(
             f"This sweep would simulate {work:,} layers on all its ranks, and the most is "
             f"{MOST_SIMULATED_LAYERS:,}. Give fewer ranks or shorter lists."
         )
-
-
-@dataclass
-class _Sweep:
-    points: Sequence[Point]
-    result: Profile
-    gpu: Hardware
-    timeout: float
-    progress: Callable[[str], object]
-
-    def __post_init__(self) -> None:
-        self.rows: dict[Point, Row] = {}
-
-    def predict(self) -> None:
-        for number, point in enumerate(self.points, 1):
-            self._announce("predicting", number, point)
-            try:
-                self.rows[point] = simulate(point, self.gpu, self.timeout)
-            except RankError as error:
-                self._fail(point, error)
-
-    def measure(self, stopwatch: Stopwatch) -> None:
-        counts = self._count(stopwatch.backend)
-        for ranks in sorted({point.ranks for point in counts}):
-            left = [point for point in counts if point.ranks == ranks]
-            while left:  # once, unless a point fails and takes the ranks with it
-                with contextlib.suppress(RankError), stopwatch.launch(ranks) as time:
-                    while left:
-                        point = left.pop(0)
-                        self._announce(
-                            "timing", len(self.rows) + len(self.result.failed) + 1, point
-                        )
-                        try:
-                            laps = time(point)
-                        except RankError as error:
-                            self._fail(point, error)
-                            raise
-                        self.rows[point] = _measured(counts[point], laps, stopwatch.backend)
-
-    def _count(self, backend: str) -> dict[Point, Row]:
-        """Run every point on `meta` first, and refuse the sweep if one would not fit."""
-        counts = {}
-        for point in self.points:  # the largest mistakes are refused without waiting for that
-            check_room(point, [_least_bytes(point)] * point.ranks, backend)
-        for number, point in enumerate(self.points, 1):
-            self._announce("sizing", number, point)
-            try:
-                counts[point] = simulate(point, self.gpu, self.timeout)
-            except RankError as error:
-                self._fail(point, error)
-                continue
-            check_room(point, [counts[point].peak_bytes] * point.ranks, backend)
-        return counts
-
-    def _announce(self, doing: str, number: int, point: Point) -> None:
-        self.progress(
-            f"[{number}/{len(self.points)}] {doing} {point.describe(varied(self.points))}"
-        )
-
-    def _fail(self, point: Point, error: Error) -> None:
-        self.result.failed[point] = " ".join(str(error).split())
-
-
-def _least_bytes(point: Point) -> float:
-    """A rank's share of the largest weights, with their gradients."""
-    squares = {"embedding": 0, "mlp": 8, "attention": 4}.get(point.part, 12) * (point.layers or 1)
-    weights = (squares * point.hidden + (point.vocab or 0)) * point.hidden
-    return 2 * weights * getattr(torch, point.dtype).itemsize / point.ranks
-
-
-def _measured(counted: Row, laps: Sequence[Laps], backend: str) -> Row:
-    row = replace(
-        counted,
-        forward_seconds=slowest_median([rank.forward for rank in laps]),
-        backward_seconds=slowest_median([rank.backward for rank in laps]),
-        time_source="measured",
-        backend=backend,
-        hardware=torch.cuda.get_device_name(0) if backend == "nccl" else "CPU",
-        nodes=1,
-    )
-    peaks = [rank.peak_bytes for rank in laps if rank.peak_bytes is not None]
-    return replace(row, peak_bytes=max(peaks), memory_source="allocator") if peaks else row
 
 
 def _doubts(rows: Sequence[Row], gpu: Hardware, swept: Sequence[str]) -> list[str]:
@@ -227,7 +144,7 @@ def _doubts(rows: Sequence[Row], gpu: Hardware, swept: Sequence[str]) -> list[st
         )
         notes.append(f"A node has {GPUS_PER_NODE} GPUs, so {places}.")
     if any(row.dtype in ("float32", "float64") for row in predicted):
-        notes.append("Products are predicted at the 16-bit rate, which flatters wider dtypes.")
+        notes.append("Matmuls are predicted at the 16-bit rate, which flatters wider dtypes.")
     if any(row.backend == "gloo" and row.ranks > capacity.cores() for row in rows):
         cores = count(capacity.cores(), "core")
         notes.append(f"This machine has {cores}. More ranks than that take turns, and look slow.")

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mplearn.config import TransformerConfig
 from mplearn.errors import UsageError
-from mplearn.models import GPTConfig
-from mplearn.simulator import MAX_RANKS
+from mplearn.layout import MAX_RANKS
 
 MOST_POINTS = 256
+GPUS_PER_NODE = 8
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 LARGEST = {
     "ranks": MAX_RANKS,
@@ -57,8 +58,8 @@ class Point:
     seq: int
     dtype: str
 
-    def config(self) -> GPTConfig:
-        return GPTConfig(
+    def config(self) -> TransformerConfig:
+        return TransformerConfig(
             vocab=self.vocab or self.ranks,
             positions=self.seq,
             hidden=self.hidden,

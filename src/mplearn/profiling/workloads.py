@@ -1,4 +1,4 @@
-"""What a profile runs: one rank's share of a part of the GPT, with inputs to suit it."""
+"""What a profile runs: one rank's shard of a part of the GPT, with inputs to suit it."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mplearn.models import GPT, GPTConfig, SelfAttention, TransformerLayer, parallelize
+from mplearn.config import TransformerConfig
+from mplearn.models import GPT, TransformerLayer, parallelize
 from mplearn.models.gpt import Embeddings
-from mplearn.models.transformer import MLP
 from mplearn.profiling.sweeps import Point
 
-_BUILDERS: dict[str, Callable[[GPTConfig], nn.Module]] = {
+_BUILDERS: dict[str, Callable[[TransformerConfig], nn.Module]] = {
     "embedding": Embeddings,
-    "mlp": lambda config: MLP(config.hidden, 4 * config.hidden),
-    "attention": lambda config: SelfAttention(config.hidden, config.heads),
+    "mlp": lambda config: TransformerLayer(config).mlp,
+    "attention": lambda config: TransformerLayer(config).attention,
     "layer": TransformerLayer,
     "gpt": GPT,
 }

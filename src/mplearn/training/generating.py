@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
-from torch.distributed.device_mesh import init_device_mesh
-
+from mplearn import launch, models
 from mplearn.errors import UsageError
-from mplearn.launch import device, run
 from mplearn.launch.backends import check_world_size, choose_backend
-from mplearn.models import GPT, PipelinedGPT, PretrainedGPT2, parallelize
-from mplearn.parallel import gather_from_group
-from mplearn.parallel.pipeline import build_schedule
+from mplearn.layout import Layout
+from mplearn.models.hub import ModelFiles
+
+if TYPE_CHECKING:
+    from mplearn.models import PretrainedGPT2
 
 
 def generate(
@@ -32,7 +32,8 @@ def generate(
             raise UsageError(f"{flag} must be at least {least}, not {value}.")
     check_world_size(tp * pp, simulated=backend == "sim")
     choose_backend(backend, tp * pp, share_gpu)  # refuse it before a long download
-    gpt2 = PretrainedGPT2(source)
+    ModelFiles(source)  # and a bad name before torch is imported
+    gpt2 = models.PretrainedGPT2(source)
     gpt2.config.check_tensor_ranks(tp)
     if pp > gpt2.config.layers:
         layers = gpt2.config.layers
@@ -44,10 +45,10 @@ def generate(
         given = tokenizer.encode(prompt.encode().decode(), add_special_tokens=False).ids
     except UnicodeError:
         raise UsageError("The prompt is not valid text. Pass it as UTF-8.") from None
-    job = _Job(gpt2, _checked(given, tokens, gpt2), tokens, tp, pp)
+    arguments = gpt2, Layout(tp=tp, pp=pp), _checked(given, tokens, gpt2), tokens
     gpt2.download()
-    new = run(job, tp * pp, backend=backend, timeout=None, share_gpu=share_gpu).results[0]
-    return prompt + tokenizer.decode(new, skip_special_tokens=False)
+    done = launch.run(_new_tokens, tp * pp, arguments, backend, None, share_gpu=share_gpu)
+    return prompt + tokenizer.decode(done.results[0], skip_special_tokens=False)
 
 
 def _checked(prompt: list[int], tokens: int, gpt2: PretrainedGPT2) -> list[int]:
@@ -73,30 +74,11 @@ def _checked(prompt: list[int], tokens: int, gpt2: PretrainedGPT2) -> list[int]:
     return prompt
 
 
-@dataclass
-class _Job:
-    gpt2: PretrainedGPT2
-    prompt: list[int]
-    tokens: int
-    tp: int
-    pp: int
+def _new_tokens(gpt2: PretrainedGPT2, layout: Layout, prompt: list[int], most: int) -> list[int]:
+    from mplearn.training.sampling import continuation
+    from mplearn.training.sharding import make_groups, shard_model
 
-    def __call__(self) -> list[int]:
-        pipeline, tensor = init_device_mesh(device().type, (self.pp, self.tp)).get_all_groups()
-
-        def shard(whole: GPT) -> PipelinedGPT:
-            schedule = build_schedule("gpipe", self.pp, 1)
-            return PipelinedGPT(parallelize(whole, tensor), schedule, pipeline)
-
-        model = self.gpt2.load(shard, device=device())
-        new: list[int] = []
-        for _ in range(self.tokens):
-            logits = model(torch.tensor([self.prompt + new], device=device()))
-            likeliest = None
-            if logits is not None:  # the last stage has them, each rank for its own tokens
-                whole = gather_from_group(logits[0, -1], -1, tensor, size=self.gpt2.config.vocab)
-                likeliest = whole.argmax()
-            if (token := int(model.share(likeliest))) == self.gpt2.end_of_text:
-                break
-            new.append(token)
-        return new
+    groups = make_groups(layout, device := launch.device())
+    model = gpt2.load(lambda whole: shard_model(whole, layout, groups), device=device)
+    tokens = itertools.islice(continuation(model, layout, groups, prompt, device), most)
+    return list(itertools.takewhile(lambda token: token != gpt2.end_of_text, tokens))

@@ -1,29 +1,23 @@
-"""A training run: got ready in one process, and then carried out by every rank."""
+"""A training run is checked and prepared in one process. That needs no torch, so refusals are quick."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-import torch.distributed as dist
-
-from mplearn.datasets.text import VOCAB, Sequences, default_text, fingerprint, read_text
+from mplearn.config import TransformerConfig
+from mplearn.datasets.decoding import read_text
+from mplearn.datasets.text import default_text, fingerprint
 from mplearn.errors import UsageError
-from mplearn.launch import device
 from mplearn.layout import Layout
-from mplearn.models import GPTConfig
 from mplearn.training import checkpoints
-from mplearn.training.recipe import DTYPES, Recipe, check_whole, choose_model
-from mplearn.training.trainer import Trainer
+from mplearn.training.recipe import Recipe, check_whole, choose_model, describe
 
-_TEMPERATURE = 0.7
+MOST_SAMPLED = 100_000  # tokens. Each takes a forward pass
 
 
 class Progress(NamedTuple):
@@ -39,17 +33,24 @@ class Outcome:
     diverged: bool = False  # whether it stopped because the next loss was not finite
 
 
+class Corpus(NamedTuple):
+    text: bytes  # as UTF-8
+    encoding: str = "utf-8"  # of its file
+    is_guess: bool = False
+
+
 @dataclass(kw_only=True)
-class Request:
+class TrainingOptions:
     """What was asked for. `None`, or a key left out, means the checkpoint's value or the default."""
 
     layout: Layout
     steps: int
-    model: str | GPTConfig | None = None
+    model: str | TransformerConfig | None = None
     sizes: dict[str, Any] = field(default_factory=dict)  # changes to the model
     settings: dict[str, Any] = field(default_factory=dict)  # the rest of the `Recipe`
     microbatches: int | None = None
     data: str | os.PathLike[str] | None = None
+    encoding: str | None = None
     checkpoint_dir: str | os.PathLike[str] | None = None
     save_every: int | None = None
     resume: bool = False
@@ -59,7 +60,10 @@ class Request:
     def prepared(self, ranks: int | None = None) -> Iterator[Job]:
         """Check everything, and keep other runs out of the checkpoint folder meanwhile."""
         check_whole("--steps", self.steps, 1)
-        check_whole("--sample", self.sample, 0)
+        check_whole("--sample", self.sample, 0, MOST_SAMPLED)
+        Recipe(config=choose_model(self.model or "tiny", {}), **self.settings)  # on a resume too
+        if self.encoding is not None and self.data is None:
+            raise UsageError("--encoding is that of a text file. Name the file with --data.")
         if self.save_every is not None:
             check_whole("--save-every", self.save_every, 1)
         if self.checkpoint_dir is None:
@@ -76,37 +80,60 @@ class Request:
     def _job(
         self, folder: Path | None, start: checkpoints.Checkpoint | None, ranks: int | None
     ) -> Job:
-        text = default_text() if self.data is None else read_text(self.data)
         if start is None:
             recipe = Recipe(config=choose_model(self.model or "tiny", self.sizes), **self.settings)
         else:
-            recipe = self._resumed_recipe(start, text)
+            recipe = self._resumed_recipe(start)
         self.layout.check(recipe.config, recipe.batch, ranks)
         asked = self.microbatches
         if asked is None and start is not None and start.layout == self.layout:
             saved = start.notes.get("microbatches")  # they decide dropout's masks
             asked = saved and min(saved, recipe.batch // self.layout.dp)
         microbatches = recipe.microbatches(self.layout, asked)
-        Sequences(text, recipe.config.positions, recipe.seed)
-        return Job(self, recipe, microbatches, text, folder, start)
+        corpus = self._corpus(self.encoding) if start is None else self._resumed_corpus(start)
+        if len(corpus.text) <= (length := recipe.config.positions):
+            raise UsageError(
+                f"The text has {len(corpus.text)} bytes, and one sequence with its targets takes "
+                f"{length + 1}. Use a longer text, or a smaller --seq."
+            )
+        return Job(self, recipe, microbatches, corpus, folder, start)
 
-    def _resumed_recipe(self, start: checkpoints.Checkpoint, text: bytes) -> Recipe:
+    def _corpus(self, encoding: str | None) -> Corpus:
+        if self.data is None:
+            return Corpus(default_text())
+        text, encoding, is_guess = read_text(self.data, encoding)
+        return Corpus(text.encode(), encoding, is_guess)
+
+    def _resumed_corpus(self, start: checkpoints.Checkpoint) -> Corpus:
+        """The text that the run was trained on, even if another encoding would be guessed now."""
+        # Format 1 names no encoding. What had no byte order mark was one of these.
+        saved = [start.notes["encoding"]] if "encoding" in start.notes else ["utf-8", "cp1252"]
+        for encoding in saved if self.encoding is None else ():
+            with contextlib.suppress(UsageError):
+                if fingerprint((corpus := self._corpus(encoding)).text) == start.notes["text"]:
+                    return corpus
+        if fingerprint((corpus := self._corpus(self.encoding)).text) != start.notes["text"]:
+            same = "--data and --encoding" if self.encoding else "--data"
+            raise UsageError(
+                f"{start.path} was trained on another text ({start.notes.get('source')}). Give the "
+                f"same {same}, or use another --checkpoint-dir."
+            )
+        return corpus
+
+    def _resumed_recipe(self, start: checkpoints.Checkpoint) -> Recipe:
         if not {"recipe", "text", "position", "losses"} <= start.notes.keys():
             raise UsageError(
                 f"{start.path} was not saved by mplearn train, which cannot resume it."
             )
         config = choose_model(self.model or start.config, self.sizes)
-        for name, value in asdict(config).items():
-            if value != (saved := getattr(start.config, name)):
+        for name in ("family", *asdict(config)):
+            if (value := getattr(config, name)) != (old := getattr(start.config, name)):
+                flag = f"--model {self.model}" if isinstance(self.model, str) else "--model"
                 raise UsageError(
-                    f"{start.path} holds a model with {name}={saved}, not {value}. Leave out the "
-                    "model's flags to resume it, or use another --checkpoint-dir."
+                    f"{start.path} holds a {describe(start.config)}, with {name}={old}, not {value}. "
+                    f"Leave out {flag} and the size flags to resume it, or use another "
+                    "--checkpoint-dir."
                 )
-        if fingerprint(text) != start.notes["text"]:
-            raise UsageError(
-                f"{start.path} was trained on another text ({start.notes.get('source')}). Give the "
-                "same --data, or use another --checkpoint-dir."
-            )
         saved = Recipe(config=config, **start.notes["recipe"])
         if self.settings.get("seed", saved.seed) != saved.seed:
             raise UsageError(
@@ -117,10 +144,10 @@ class Request:
 
 @dataclass
 class Job:
-    request: Request
+    options: TrainingOptions
     recipe: Recipe
     microbatches: int
-    text: bytes
+    corpus: Corpus
     folder: Path | None
     start: checkpoints.Checkpoint | None
 
@@ -128,70 +155,15 @@ class Job:
     def first_step(self) -> int:
         return 1 if self.start is None else self.start.step + 1
 
-    def run(self, report: Callable[[Progress], None]) -> Outcome:
-        """On every rank. Rank 0 reports each step."""
-        recipe, last = self.recipe, self.request.steps
-        trainer = Trainer(
-            recipe.config,
-            self.request.layout,
-            microbatches=self.microbatches,
-            seed=recipe.seed,
-            weight_decay=recipe.weight_decay,
-            clip=recipe.clip,
-            device=device(),
-            dtype=DTYPES[recipe.dtype],
-        )
-        sequences = Sequences(self.text, recipe.config.positions, recipe.seed)
-        position, losses = 0, []
-        if self.start is not None:
-            checkpoints.load(trainer, self.start)
-            position, losses = self.start.notes["position"], list(self.start.notes["losses"])
-
-        for step in range(self.first_step, last + 1):
-            began = time.perf_counter()
-            tokens, targets = sequences.batch(position, recipe.batch)
-            loss = trainer.step(tokens, targets, recipe.lr_at(step)).item()
-            if not math.isfinite(loss):  # and the last checkpoint stays a usable one
-                return Outcome(losses, "", diverged=True)
-            position += recipe.batch
-            losses.append(loss)
-            if dist.get_rank() == 0:
-                report(Progress(step, loss, tokens.numel() / (time.perf_counter() - began)))
-            if self.folder and (step == last or step % (self.request.save_every or 100) == 0):
-                if not _has_finite_weights(trainer):  # this step's loss came before its update
-                    return Outcome(losses, "", diverged=True)
-                checkpoints.save(trainer, self.folder, step, self._notes(position, losses))
-        try:
-            return Outcome(losses, self._sample(trainer))
-        except FloatingPointError:
-            return Outcome(losses, "", diverged=True)
-
-    def _notes(self, position: int, losses: list[float]) -> dict[str, Any]:
-        data = self.request.data
+    def notes(self, position: int, losses: list[float]) -> dict[str, Any]:
+        """What a resume needs, beside the trainer's state."""
+        data = self.options.data
         return {
-            "recipe": {
-                name: value for name, value in vars(self.recipe).items() if name != "config"
-            },
-            "text": fingerprint(self.text),
+            "recipe": {k: v for k, v in vars(self.recipe).items() if k != "config"},
+            "text": fingerprint(self.corpus.text),
             "source": "this Python's help topics" if data is None else Path(data).name,
+            "encoding": self.corpus.encoding,
             "microbatches": self.microbatches,
             "position": position,
             "losses": losses,
         }
-
-    def _sample(self, trainer: Trainer) -> str:
-        if not self.request.sample:
-            return ""
-        prompt = list(self.text[:8])
-        new = trainer.sample(prompt, self.request.sample, _TEMPERATURE, self.recipe.seed)
-        text = bytes(token for token in prompt + new if token < VOCAB).decode(errors="replace")
-        return "".join(c if c.isprintable() or c == "\n" else "·" for c in text)
-
-
-def _has_finite_weights(trainer: Trainer) -> bool:
-    """The same answer on every rank."""
-    broken = torch.zeros((), device=trainer.device)
-    for fragment in trainer.optimizer.fragments():
-        broken += ~fragment.master.isfinite().all()
-    dist.all_reduce(broken)
-    return not broken

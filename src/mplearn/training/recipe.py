@@ -6,22 +6,19 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
+from mplearn.config import PRESETS, TransformerConfig
 from mplearn.datasets.text import VOCAB
 from mplearn.errors import UsageError
 from mplearn.launch.capacity import free_memory
 from mplearn.layout import Layout
-from mplearn.models import GPTConfig
-from mplearn.wording import format_bytes
+from mplearn.parallel.pipeline.schedule import MOST_PASSES
+from mplearn.wording import count, format_bytes
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float64": torch.float64}
+DTYPES = {"float32": 4, "bfloat16": 2, "float64": 8}  # bytes for each number
 MODELS = {
-    # Sixteen heads and eight layers, so that every degree of 2 or 4 fits, and all at once.
-    "tiny": GPTConfig(vocab=VOCAB, positions=32, hidden=64, heads=16, layers=8),
-    "small": GPTConfig(vocab=VOCAB, positions=128, hidden=192, heads=12, layers=6, dropout=0.1),
-    "gpt2": GPTConfig(vocab=VOCAB, dropout=0.1),
+    name: replace(PRESETS[name], vocab=VOCAB) for name in ("tiny", "tiny-llama", "small", "gpt2")
 }
+MOST_BATCH, MOST_LAYERS, MOST_HIDDEN, MOST_POSITIONS = 2**20, 2**10, 2**17, 2**20
 _WARM_UP = 10  # steps
 _MOST_LR = 1e36  # AdamW's step size must fit a float32
 
@@ -30,7 +27,7 @@ _MOST_LR = 1e36  # AdamW's step size must fit a float32
 class Recipe:
     """All that decides the losses. The layout is no part of it."""
 
-    config: GPTConfig = MODELS["tiny"]
+    config: TransformerConfig = MODELS["tiny"]
     batch: int = 16
     seed: int = 0
     lr: float | None = None  # by default it falls as the model widens
@@ -39,7 +36,11 @@ class Recipe:
     dtype: str = "float32"
 
     def __post_init__(self) -> None:
-        check_whole("--batch", self.batch, 1)
+        check_whole("--layers", self.config.layers, 1, MOST_LAYERS)
+        check_whole("--hidden", self.config.hidden, 1, MOST_HIDDEN)
+        check_whole("--seq", self.config.positions, 1, MOST_POSITIONS)
+        self.config.check_buildable()
+        check_whole("--batch", self.batch, 1, MOST_BATCH)
         check_whole("--seed", self.seed, 0)
         if self.lr is None:
             object.__setattr__(self, "lr", 0.128 / self.config.hidden)
@@ -63,8 +64,8 @@ class Recipe:
         """Every replica needs the same number of them, and each needs a sequence."""
         most = self.batch // layout.dp
         if asked is None:
-            return min(most, 1 if layout.pp == 1 else 2 * layout.pp)
-        check_whole("--microbatches", asked, 1)
+            return min(most, 1 if layout.pp == 1 else 2 * layout.pp, MOST_PASSES // layout.stages)
+        check_whole("--microbatches", asked, 1, MOST_PASSES // layout.stages)
         if asked > most:
             raise UsageError(
                 f"A batch of {self.batch} gives each of {layout.dp} replicas {most} sequences, too few "
@@ -75,11 +76,9 @@ class Recipe:
 
     def check_room(self, layout: Layout, microbatches: int) -> None:
         """Refuse what surely cannot fit, with all its ranks in this machine's own memory."""
-        config, itemsize = self.config, DTYPES[self.dtype].itemsize
-        weights = config.hidden * (12 * config.layers * config.hidden + config.vocab)
-        state = (
-            weights * (16 if itemsize <= 4 else 32) * (1 if layout.zero else layout.dp * layout.cp)
-        )
+        config, itemsize = self.config, DTYPES[self.dtype]
+        copies = 1 if layout.zero else layout.replicas
+        state = config.parameters * copies * (16 if itemsize <= 4 else 32)
         kept = 1 if layout.recompute == "full" else 16
         tokens = self.batch * config.positions / microbatches
         needed = state + tokens * itemsize * (kept * config.hidden * config.layers + config.vocab)
@@ -90,12 +89,24 @@ class Recipe:
             )
 
 
-def choose_model(model: str | GPTConfig, sizes: dict[str, Any]) -> GPTConfig:
+def choose_model(model: str | TransformerConfig, sizes: dict[str, Any]) -> TransformerConfig:
     if isinstance(model, str) and model not in MODELS:
         raise UsageError(f"--model must be one of {', '.join(MODELS)}, not {model!r:.40}.")
-    return replace(MODELS[model] if isinstance(model, str) else model, **sizes)
+    config, sizes = MODELS[model] if isinstance(model, str) else model, dict(sizes)
+    # The KV heads and the MLP have no flags. They keep their proportions, as far as they can.
+    if config.key_heads and (heads := sizes.get("heads")):
+        sizes["key_heads"] = heads // math.gcd(heads, config.heads // config.key_heads)
+    if config.mlp_hidden and (hidden := sizes.get("hidden")):
+        sizes["mlp_hidden"] = max(1, config.mlp_hidden * hidden // config.hidden)
+    return replace(config, **sizes)
 
 
-def check_whole(flag: str, value: object, least: int) -> None:
-    if type(value) is not int or value < least:
-        raise UsageError(f"{flag} must be a whole number from {least}, not {value!r:.40}.")
+def describe(config: TransformerConfig) -> str:
+    family = {"gpt": "GPT", "llama": "Llama"}[config.family]
+    return f"{family} of {count(config.layers, 'layer')} and width {config.hidden}"
+
+
+def check_whole(flag: str, value: object, least: int, most: float = math.inf) -> None:
+    if type(value) is not int or not least <= value <= most:
+        limits = f"from {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise UsageError(f"{flag} must be a whole number {limits}, not {value!r:.40}.")

@@ -10,14 +10,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, Protocol, TextIO
 
-import torch.distributed as dist
-
+from mplearn import launch
+from mplearn.config import TransformerConfig
 from mplearn.errors import Error, RankError, UsageError
-from mplearn.launch import process_group, run
 from mplearn.launch.backends import SHARE_GPU_VARIABLE, check_world_size, choose_backend
 from mplearn.layout import Layout
-from mplearn.models import GPTConfig
-from mplearn.training.job import Job, Outcome, Progress, Request
+from mplearn.training.job import Job, Outcome, Progress, TrainingOptions
 
 _MARK = "mplearn step "
 _MOST_TRACED = 2000  # ranks × steps. Beyond that, a simulated run's trace would fill the memory
@@ -29,7 +27,7 @@ class Display(Protocol):
 
 
 def train(
-    model: str | GPTConfig | None = None,
+    model: str | TransformerConfig | None = None,
     layout: Layout | None = None,
     *,
     steps: int,
@@ -41,43 +39,53 @@ def train(
     sample: int = 0,
     backend: str = "sim",
     share_gpu: bool = False,
+    encoding: str | None = None,
     **settings: Any,
 ) -> Outcome:
     """`mplearn train` as a function. `settings` are batch, seed, lr, weight_decay, clip and dtype."""
-    request = Request(
+    options = TrainingOptions(
         layout=layout or Layout(),
         steps=steps,
         model=model,
         settings=settings,
         microbatches=microbatches,
         data=data,
+        encoding=encoding,
         checkpoint_dir=checkpoint_dir,
         save_every=save_every,
         resume=resume,
         sample=sample,
     )
-    return launch(request, backend, share_gpu)
+    return start(options, backend, share_gpu)
 
 
-def launch(
-    request: Request, backend: str, share_gpu: bool, display: Display | None = None
+def start(
+    options: TrainingOptions, backend: str, share_gpu: bool, display: Display | None = None
 ) -> Outcome:
-    ranks = request.layout.ranks
-    with request.prepared() as job:
+    ranks = options.layout.ranks
+    with options.prepared() as job:
         check_world_size(ranks, simulated=backend == "sim")
         backend, remark = choose_backend(backend, ranks, share_gpu)
         if remark:
             print(f"mplearn: {remark}", file=sys.stderr)
         if backend != "nccl":
-            job.recipe.check_room(request.layout, job.microbatches)
+            job.recipe.check_room(options.layout, job.microbatches)
         if display:
             display.begin(job, backend)
-        trace = backend == "sim" and ranks * (request.steps + request.sample) <= _MOST_TRACED
+        from mplearn.training.loop import run_job  # torch, now that nothing is left to refuse
+
+        trace = backend == "sim" and ranks * (options.steps + options.sample) <= _MOST_TRACED
         listener: Any = _Listener(sys.stderr, display.advance if display else lambda _: None)
         try:
             with contextlib.redirect_stdout(listener):
-                done = run(
-                    job.run, ranks, (_announce,), backend, None, share_gpu=share_gpu, trace=trace
+                done = launch.run(
+                    run_job,
+                    ranks,
+                    (job, _announce),
+                    backend,
+                    None,
+                    share_gpu=share_gpu,
+                    trace=trace,
                 )
         except RankError as error:
             if error.exception in ("Error", "UsageError"):  # ours, and complete without its stack
@@ -93,29 +101,33 @@ def is_under_torchrun() -> bool:
 
 
 def join(
-    request: Request, backend: str | None, share_gpu: bool, display: Display
+    options: TrainingOptions, backend: str | None, share_gpu: bool, display: Display
 ) -> Outcome | None:
     """Be one of torchrun's ranks. Only rank 0 reads the files, shows anything, and gets the outcome."""
+    import torch.distributed as dist
+
+    from mplearn.training.loop import run_job
+
     if backend == "sim":
         raise UsageError("torchrun starts real processes. Leave out torchrun, or --backend sim.")
     if share_gpu:
         os.environ[SHARE_GPU_VARIABLE] = "1"
     with contextlib.ExitStack() as stack:
         with contextlib.redirect_stdout(sys.stderr):
-            stack.enter_context(process_group(backend, timeout=1800))
+            stack.enter_context(launch.process_group(backend, timeout=1800))
         is_first = dist.get_rank() == 0
-        parcel: list[Any] = [None]
+        message: list[Any] = [None]
         if is_first:
             try:
-                parcel = [stack.enter_context(request.prepared(dist.get_world_size()))]
+                message = [stack.enter_context(options.prepared(dist.get_world_size()))]
             except UsageError as error:
-                parcel = [error]
-        dist.broadcast_object_list(parcel, src=0)
-        (job,), outcome = parcel, None
+                message = [error]
+        dist.broadcast_object_list(message, src=0)
+        (job,), outcome = message, None
         if isinstance(job, Job):
             if is_first:
                 display.begin(job, dist.get_backend())
-            outcome = job.run(display.advance)
+            outcome = run_job(job, display.advance)
     if not is_first:  # it leaves quietly, or torchrun might stop rank 0 before that had spoken
         return None
     if outcome is None:

@@ -12,6 +12,8 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from mplearn.errors import UsageError
+
 _UNFINISHED = re.compile(r"\.mplearn-unfinished-[0-9a-f]{16}")
 
 
@@ -46,6 +48,14 @@ def aside_in(folder: Path) -> Path:
 
 def is_unfinished(path: Path) -> bool:
     return bool(_UNFINISHED.fullmatch(path.name)) and not path.is_symlink() and path.is_dir()
+
+
+def check_empty(folder: Path) -> None:
+    try:
+        if folder.exists() and not (folder.is_dir() and all(map(is_unfinished, folder.iterdir()))):
+            raise UsageError(f"{folder} already exists. Name a new folder, or an empty one.")
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder} ({cause_of(error)}). Name another.") from None
 
 
 def discard(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""A checkpoint's model as the `transformers` library stores a GPT-2."""
+"""A checkpoint's model as the `transformers` library stores a GPT-2 or a Llama."""
 
 from __future__ import annotations
 
@@ -6,34 +6,33 @@ import contextlib
 import itertools
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mplearn.config import HF_KEYS, TransformerConfig
 from mplearn.errors import Error, UsageError
-from mplearn.models import GPTConfig
-from mplearn.models.pretrained import SIZES, is_transposed, stored_name
-from mplearn.models.weights import whole_shapes
-from mplearn.training.checkpoints.disk import (
-    aside_in,
-    cause_of,
-    discard,
-    is_unfinished,
-    sweep,
-    sync,
-)
-from mplearn.training.checkpoints.index import (
-    WEIGHTS,
-    parameter_names,
-    part_of,
-    read_box,
-    read_index,
-)
+from mplearn.models.gpt import parameter_shapes
+from mplearn.models.pretrained import is_transposed, stored_name
+from mplearn.training.checkpoints.disk import aside_in, cause_of, check_empty, discard, sweep, sync
+from mplearn.training.checkpoints.index import WEIGHTS, read_index
 from mplearn.training.checkpoints.manifest import Checkpoint, Unusable
+from mplearn.training.checkpoints.storage import part_of, read_box
 
 _BYTES = 256
+# Our names, and those of `transformers`. It keeps apart the matrices that we fuse.
+_LLAMA_ENDS = {"embedding.token": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}
+_LLAMA_LAYER = {
+    "attention_norm": ["input_layernorm"],
+    "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "attention.out": ["self_attn.o_proj"],
+    "mlp_norm": ["post_attention_layernorm"],
+    "mlp.up": ["mlp.gate_proj", "mlp.up_proj"],
+    "mlp.down": ["mlp.down_proj"],
+}
 
 
 def export(checkpoint: Checkpoint, into: Path) -> None:
@@ -41,10 +40,8 @@ def export(checkpoint: Checkpoint, into: Path) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    into = Path(into)
+    check_empty(into := Path(into))
     try:
-        if into.exists() and not (into.is_dir() and all(map(is_unfinished, into.iterdir()))):
-            raise UsageError(f"{into} already exists. Name a new folder, or an empty one.")
         weights = _weights(checkpoint)
         into.mkdir(parents=True, exist_ok=True)
         sweep(into)
@@ -76,17 +73,15 @@ def export(checkpoint: Checkpoint, into: Path) -> None:
 
 def _weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     config, weights = checkpoint.config, {}
+    convert = _as_in_llama if config.family == "llama" else _as_in_gpt2
     try:
-        index, shape_of = read_index(checkpoint), whole_shapes(config)
-        for name in parameter_names(config):
-            whole = torch.empty(shape_of(name), dtype=checkpoint.stored_dtype, device="cpu")
+        index = read_index(checkpoint)
+        for name, shape in parameter_shapes(config).items():
+            whole = torch.empty(shape, dtype=checkpoint.stored_dtype, device="cpu")
             for box in index.tensors[f"{WEIGHTS}.{name}"]:
                 values = read_box(checkpoint, box, [0] * whole.dim(), box.sizes)
                 part_of(whole, box.offsets, box.sizes).copy_(values)
-            if ".qkv." in name:
-                whole = _with_a_key_head_each(whole, config)
-            key = ("" if name == "head.weight" else "transformer.") + stored_name(name)
-            weights[key] = whole.T.contiguous() if is_transposed(name) else whole
+            weights.update(convert(name, whole, config))
     except (Unusable, OSError) as error:
         raise UsageError(
             f"Cannot read {checkpoint.path}: {cause_of(error)}. If a run is replacing it, try again."
@@ -94,29 +89,49 @@ def _weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return weights
 
 
-def _with_a_key_head_each(qkv: Tensor, config: GPTConfig) -> Tensor:
-    """GPT-2 has no shared key heads. Giving each head a copy of its own changes no output."""
-    key_heads = config.key_heads or config.heads
-    q, kv = qkv[: config.hidden], qkv[config.hidden :].unflatten(0, (2 * key_heads, -1))
-    return torch.cat([q, kv.repeat_interleave(config.heads // key_heads, 0).flatten(0, 1)])
+def _as_in_gpt2(name: str, whole: Tensor, config: TransformerConfig) -> dict[str, Tensor]:
+    if config.widths()[0] != config.hidden:
+        raise UsageError(
+            "GPT-2's format has no head_width of its own, so it cannot hold this model."
+        )
+    if ".qkv." in name:  # GPT-2 shares no KV heads. A copy for each query head changes no output
+        kv_heads = config.key_heads or config.heads
+        q, kv = whole[: config.hidden], whole[config.hidden :].unflatten(0, (2 * kv_heads, -1))
+        whole = torch.cat([q, kv.repeat_interleave(config.heads // kv_heads, 0).flatten(0, 1)])
+    key = ("" if name == "head.weight" else "transformer.") + stored_name(name)
+    return {key: whole.T.contiguous() if is_transposed(name) else whole}
+
+
+def _as_in_llama(name: str, whole: Tensor, config: TransformerConfig) -> dict[str, Tensor]:
+    if (module := name.removesuffix(".weight")) in _LLAMA_ENDS:
+        return {f"{_LLAMA_ENDS[module]}.weight": whole}
+    number, _, module = module.removeprefix("transformer.layers.").partition(".")
+    queries, keys, mlp = config.widths()
+    rows = {"attention.qkv": [queries, keys, keys], "mlp.up": [mlp, mlp]}.get(module, [len(whole)])
+    parts = zip(_LLAMA_LAYER[module], whole.split(rows))
+    return {f"model.layers.{number}.{theirs}.weight": part.clone() for theirs, part in parts}
 
 
 def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
     config = checkpoint.config
-    return {
-        "model_type": "gpt2",
-        "architectures": ["GPT2LMHeadModel"],
-        **{theirs: getattr(config, ours) for ours, theirs in SIZES.items()},
-        "embd_pdrop": config.dropout,
-        "attn_pdrop": config.dropout,
-        "activation_function": "gelu_pytorch_tanh",
+    settings: dict[str, Any]
+    if config.family == "llama":
+        settings = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+        settings |= {"attention_dropout": config.dropout}
+        config = replace(config, mlp_hidden=config.widths()[2])  # their default is another
+    else:
+        settings = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+        settings |= {"embd_pdrop": config.dropout, "attn_pdrop": config.dropout}
+        settings |= {"activation_function": "gelu_pytorch_tanh"}
+    return settings | {
+        **{theirs: getattr(config, ours) for ours, theirs in HF_KEYS[config.family].items()},
         "bos_token_id": None,
         "eos_token_id": None,
         "dtype": str(checkpoint.stored_dtype).removeprefix("torch."),
     }
 
 
-def _tokenizer(config: GPTConfig) -> dict[str, Any]:
+def _tokenizer(config: TransformerConfig) -> dict[str, Any]:
     """GPT-2's tokenizer with no merges and no special token, numbered so that a token is its byte."""
     # It spells a byte as that character if it is visible, and the others in order from U+0100.
     visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}

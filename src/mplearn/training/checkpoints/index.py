@@ -14,11 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from mplearn.models import GPT, GPTConfig
-from mplearn.models.weights import whole_shapes
+from mplearn.config import TransformerConfig
 from mplearn.training.checkpoints.manifest import (
     INDEX,
     MALFORMED,
@@ -28,7 +24,7 @@ from mplearn.training.checkpoints.manifest import (
     verify,
 )
 
-WEIGHTS, AVERAGES = "model", ("exp_avg", "exp_avg_sq")  # each parameter has a tensor of each kind
+WEIGHTS, MOMENTS = "model", ("exp_avg", "exp_avg_sq")  # each parameter has a tensor of each kind
 
 
 class StoredBox(NamedTuple):
@@ -48,9 +44,12 @@ class Index:
         (folder / INDEX).write_text(json.dumps(vars(self)) + "\n", encoding="ascii")
 
 
-def parameter_names(config: GPTConfig) -> list[str]:
-    with torch.device("meta"):
-        return [name for name, _ in GPT(config).named_parameters()]
+def stored_shapes(config: TransformerConfig) -> dict[str, tuple[int, ...]]:
+    """Every tensor that a checkpoint of this model holds."""
+    from mplearn.models.gpt import parameter_shapes  # needs torch, unlike looking into a folder
+
+    shapes = parameter_shapes(config)
+    return {f"{kind}.{name}": shapes[name] for name in shapes for kind in (WEIGHTS, *MOMENTS)}
 
 
 def read_index(checkpoint: Checkpoint) -> Index:
@@ -66,36 +65,17 @@ def read_index(checkpoint: Checkpoint) -> Index:
     return index
 
 
-def read_box(
-    checkpoint: Checkpoint, box: StoredBox, offsets: Sequence[int], sizes: Sequence[int]
-) -> Tensor:
-    """The part of `box` that starts at `offsets` within it. Only the rows that it spans are read."""
-    row = math.prod(box.sizes[1:]) * checkpoint.stored_dtype.itemsize
-    data = bytearray(sizes[0] * row)
-    with (checkpoint.path / box.file).open("rb") as file:
-        file.seek(box.start + offsets[0] * row)
-        if file.readinto(data) != len(data):
-            raise Unusable(f"{file.name} is damaged: it ends too soon")
-    rows = torch.frombuffer(data, dtype=checkpoint.stored_dtype).view(sizes[0], *box.sizes[1:])
-    return part_of(rows, (0, *offsets[1:]), sizes)
-
-
-def part_of(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
-    return tensor[tuple(slice(at, at + size) for at, size in zip(offsets, sizes))]
-
-
 def _check(index: Index, checkpoint: Checkpoint) -> None:
     """A checksum shows only that a file is as its writer left it, and that may have been anyone."""
     config, itemsize = checkpoint.config, checkpoint.stored_dtype.itemsize
     if not all(map(is_count, (index.updates, *index.streams.values()))):
         raise ValueError("its counts must be whole numbers")
-    if config.layers > len(index.tensors) or index.tensors.keys() != {
-        f"{kind}.{name}" for name in parameter_names(config) for kind in (WEIGHTS, *AVERAGES)
-    }:
+    shapes = stored_shapes(config) if config.layers <= len(index.tensors) else None
+    if shapes is None or index.tensors.keys() != shapes.keys():
         raise ValueError("its tensors are not those of the model")
-    shape_of, total = whole_shapes(config), 0
+    total = 0
     for key, boxes in index.tensors.items():
-        shape = shape_of(key)
+        shape = shapes[key]
         if not all(_fits(box, shape) for box in boxes) or not _cover(boxes, shape):
             raise ValueError(f"the boxes of {key} do not make up {list(shape)}")
         for box in boxes:

@@ -5,19 +5,20 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
+from mplearn.config import TransformerConfig
 from mplearn.layout import Layout
-from mplearn.models import GPTConfig
 from mplearn.training.checkpoints.disk import Seal, cause_of, seal_of
 
+if TYPE_CHECKING:
+    import torch
+
 MANIFEST, INDEX = "checkpoint.json", "index.json"
-FORMAT, VERSION = "mplearn checkpoint", 1
-DTYPES = {name: getattr(torch, name) for name in ("float64", "float32", "bfloat16", "float16")}
+FORMAT, VERSION = "mplearn checkpoint", 2  # format 1 had fewer keys in its config
+DTYPES = ("float64", "float32", "bfloat16", "float16")
 
 # What a JSON value of the wrong type or shape leads to.
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError)
@@ -37,7 +38,7 @@ class Checkpoint:
 
     path: Path
     step: int
-    config: GPTConfig
+    config: TransformerConfig
     layout: Layout  # that it was saved under
     dtype: torch.dtype  # the model's
     notes: dict[str, Any] = field(repr=False)
@@ -45,7 +46,9 @@ class Checkpoint:
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        """That of the master weights and AdamW's averages."""
+        """That of the master weights and AdamW's moments."""
+        import torch
+
         return torch.promote_types(self.dtype, torch.float32)
 
 
@@ -109,8 +112,10 @@ def is_count(value: object) -> bool:
 
 
 def _from_json(path: Path, content: dict[str, Any]) -> Checkpoint:
+    import torch  # not above: finding no checkpoint, or claiming a folder, should not wait for it
+
     files = {name: Seal(**seal) for name, seal in content["files"].items()}
-    if content["version"] != VERSION or not is_count(content["step"]):
+    if content["version"] not in range(1, VERSION + 1) or not is_count(content["step"]):
         raise ValueError("its version and step must be whole numbers")
     if not isinstance(content["notes"], dict):
         raise ValueError("its notes must be an object")
@@ -118,6 +123,12 @@ def _from_json(path: Path, content: dict[str, Any]) -> Checkpoint:
         raise ValueError(f"it must give the size of {INDEX} and of every other file")
     if not all(re.fullmatch(r"\.?\w[\w.]{0,99}", name, re.ASCII) for name in files):
         raise ValueError("it may name only files in its own folder")
-    config, layout = GPTConfig(**content["config"]), Layout(**content["layout"])
-    dtype = DTYPES[content["dtype"]]
-    return Checkpoint(path, content["step"], config, layout, dtype, content["notes"], files)
+    if (dtype := content["dtype"]) not in DTYPES:
+        raise ValueError(f"there is no dtype {dtype!r}")
+    for key, kind in ("config", TransformerConfig), ("layout", Layout):
+        if unknown := content[key].keys() - {each.name for each in fields(kind)}:
+            raise TooNew(f"{path / MANIFEST} has a {key} with {min(unknown)!r:.40}, which is new")
+    config, layout = TransformerConfig(**content["config"]), Layout(**content["layout"])
+    return Checkpoint(
+        path, content["step"], config, layout, getattr(torch, dtype), content["notes"], files
+    )

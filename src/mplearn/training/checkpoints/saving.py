@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 
 from mplearn.errors import Error, UsageError
 from mplearn.models.weights import TOKEN_EMBEDDING
 from mplearn.parallel import RandomStream
-from mplearn.parallel.modules import shard_specs_in
+from mplearn.parallel.modules import distinct, redundant_copies, shard_specs_in, sharding_groups
+from mplearn.parallel.shards import ranks_of
 from mplearn.training.checkpoints import folders
 from mplearn.training.checkpoints.boxes import Box, boxes_of
 from mplearn.training.checkpoints.disk import cause_of, discard, seal_of, sync
-from mplearn.training.checkpoints.index import AVERAGES, WEIGHTS, Index, read_index
+from mplearn.training.checkpoints.index import MOMENTS, WEIGHTS, Index, read_index, stored_shapes
 from mplearn.training.checkpoints.manifest import (
     MANIFEST,
     Checkpoint,
@@ -29,9 +30,7 @@ from mplearn.training.checkpoints.manifest import (
     write_manifest,
 )
 from mplearn.training.checkpoints.storage import read_boxes, write_boxes
-
-if TYPE_CHECKING:
-    from mplearn.training.trainer import Trainer
+from mplearn.training.trainer import Trainer
 
 # By a fragment's master: its flat tensor of each kind.
 State = dict[Tensor, dict[str, Tensor]]
@@ -56,7 +55,7 @@ def save(trainer: Trainer, folder: Path, step: int, notes: dict[str, Any]) -> No
         aside = _together(lambda: begin() if is_first else None)[0]
         _together(lambda: _must_see(aside))
         boxes = list(_boxes(trainer, _state(trainer), without=_copies(trainer)))
-        written = write_boxes(boxes, trainer.config, aside)
+        written = write_boxes(boxes, stored_shapes(trainer.config), aside)
         reports = _together(lambda: (*written, _updates(trainer), _positions(trainer)))
         _together(lambda: _finish(trainer, aside, step, notes, reports) if is_first else None)
     except (_Failed, CheckpointException) as failure:
@@ -82,7 +81,7 @@ def load(trainer: Trainer, checkpoint: Checkpoint) -> None:
             "or choose another --checkpoint-dir."
         )
     state = {
-        fragment.master: {kind: torch.empty_like(fragment.master) for kind in (WEIGHTS, *AVERAGES)}
+        fragment.master: {kind: torch.empty_like(fragment.master) for kind in (WEIGHTS, *MOMENTS)}
         for fragment in trainer.optimizer.fragments()
     }
     try:
@@ -112,33 +111,36 @@ def load(trainer: Trainer, checkpoint: Checkpoint) -> None:
 def _state(trainer: Trainer) -> State:
     state = {}
     for master in (fragment.master for fragment in trainer.optimizer.fragments()):
-        averages = trainer.optimizer.inner.state.get(master)
-        averages = averages or dict.fromkeys(AVERAGES, torch.zeros_like(master))  # before any step
-        state[master] = {WEIGHTS: master} | {kind: averages[kind] for kind in AVERAGES}
+        moments = trainer.optimizer.inner.state.get(master)
+        moments = moments or dict.fromkeys(MOMENTS, torch.zeros_like(master))  # before any step
+        state[master] = {WEIGHTS: master} | {kind: moments[kind] for kind in MOMENTS}
     return state
 
 
 def _boxes(
-    trainer: Trainer, state: State, without: set[nn.Parameter] | None = None
+    trainer: Trainer, state: State, without: Collection[Tensor] = frozenset()
 ) -> Iterator[Box]:
-    pieces, names = shard_specs_in(trainer.pipeline), {}
+    specs, names = shard_specs_in(trainer.pipeline), {}
     for stage in trainer.pipeline.stages.values():
         for name, parameter in stage.named_parameters():
             is_tied = name == "head.weight" and trainer.config.tied
             names[parameter] = TOKEN_EMBEDDING if is_tied else name
     for parameter, elements, master, _ in trainer.optimizer.fragments():
-        if not without or parameter not in without:
+        if parameter not in without:
             for kind, values in state[master].items():
-                key, piece = f"{kind}.{names[parameter]}", pieces.get(parameter, ())
-                yield from boxes_of(key, values, elements.start, parameter.shape, piece)
+                key, shard = f"{kind}.{names[parameter]}", specs.get(parameter, ())
+                yield from boxes_of(key, values, elements.start, parameter.shape, shard)
 
 
-def _copies(trainer: Trainer) -> set[nn.Parameter]:
-    """Left to other ranks. torch drops only identical boxes, and ZeRO may cut these differently."""
-    copies = set(trainer.pipeline.second_copies())
-    if dist.get_rank(trainer.groups.tensor):
-        copies |= set(trainer.pipeline.parameters()) - set(shard_specs_in(trainer.pipeline))
-    return copies
+def _copies(trainer: Trainer) -> set[Tensor]:
+    """Left to other ranks. torch drops only identical boxes, and ZeRO may cut these differently.
+
+    Among replicas nothing is left out: their boxes are identical, or under ZeRO do not overlap.
+    """
+    sharded_over, replicas = sharding_groups(trainer.pipeline), set(ranks_of(trainer.model.group))
+    groups = distinct(group for own in sharded_over.values() for group in own)
+    others = [group for group in groups if not replicas.issuperset(ranks_of(group))]
+    return redundant_copies(trainer.pipeline, others, sharded_over)
 
 
 def _updates(trainer: Trainer) -> int:

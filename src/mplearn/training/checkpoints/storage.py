@@ -7,8 +7,10 @@ have, checks that the boxes fill each tensor, and on loading finds which stored 
 from __future__ import annotations
 
 import io
+import math
 import struct
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +22,18 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.futures import Future
 
-from mplearn.models import GPTConfig
-from mplearn.models.weights import whole_shapes
 from mplearn.training.checkpoints.boxes import Box
 from mplearn.training.checkpoints.disk import Seal, cause_of, seal_of
-from mplearn.training.checkpoints.index import Index, StoredBox, part_of, read_box
-from mplearn.training.checkpoints.manifest import Checkpoint
+from mplearn.training.checkpoints.index import Index, StoredBox, stored_shapes
+from mplearn.training.checkpoints.manifest import Checkpoint, Unusable
 
 
 def write_boxes(
-    boxes: list[Box], config: GPTConfig, folder: Path
+    boxes: list[Box], shapes: dict[str, tuple[int, ...]], folder: Path
 ) -> tuple[list[tuple[str, StoredBox]], dict[str, Seal]]:
     """Every rank calls this. It returns the boxes that fell to this one, and its file's seal."""
     writer = _Writer(folder)
-    dcp.save({}, storage_writer=writer, planner=_SavePlanner(boxes, config))
+    dcp.save({}, storage_writer=writer, planner=_SavePlanner(boxes, shapes))
     return writer.stored, writer.seals
 
 
@@ -42,15 +42,35 @@ def read_boxes(boxes: list[Box], checkpoint: Checkpoint, index: Index) -> None:
     dcp.load({}, storage_reader=_Reader(checkpoint, index), planner=_LoadPlanner(boxes))
 
 
+def read_box(
+    checkpoint: Checkpoint, box: StoredBox, offsets: Sequence[int], sizes: Sequence[int]
+) -> Tensor:
+    """The part of `box` that starts at `offsets` within it. Only the bytes that it spans are read."""
+    dtype = checkpoint.stored_dtype
+    strides = [math.prod(box.sizes[dim + 1 :]) for dim in range(len(sizes))]
+    first = sum(at * stride for at, stride in zip(offsets, strides))
+    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
+    data = bytearray(span * dtype.itemsize)
+    with (checkpoint.path / box.file).open("rb") as file:
+        file.seek(box.start + first * dtype.itemsize)
+        if file.readinto(data) != len(data):
+            raise Unusable(f"{file.name} is damaged: it ends too soon")
+    return torch.frombuffer(data, dtype=dtype).as_strided(sizes, strides)
+
+
+def part_of(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    return tensor[tuple(slice(at, at + size) for at, size in zip(offsets, sizes))]
+
+
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, boxes: list[Box], config: GPTConfig) -> None:
+    def __init__(self, boxes: list[Box], shapes: dict[str, tuple[int, ...]]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._boxes, self._shape_of = _by_place(boxes), whole_shapes(config)
+        self._boxes, self._shapes = _by_place(boxes), shapes
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
         for place, box in self._boxes.items():
-            properties, whole = TensorProperties(box.values.dtype), Size(self._shape_of(box.key))
+            properties, whole = TensorProperties(box.values.dtype), Size(self._shapes[box.key])
             data = TensorWriteData(_chunk(box), properties, whole)
             items.append(dcp.WriteItem(place, WriteItemType.SHARD, tensor_data=data))
         return dcp.SavePlan(items)
@@ -122,12 +142,12 @@ class _Reader(dcp.FileSystemReader):
         self._checkpoint, self._index = checkpoint, index
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        shape_of = whole_shapes(self._checkpoint.config)
+        shapes = stored_shapes(self._checkpoint.config)
         properties = TensorProperties(self._checkpoint.stored_dtype)
         metadata = dcp.Metadata({}, storage_data={})
         for key, boxes in self._index.tensors.items():
             chunks = [dcp.ChunkStorageMetadata(Size(box.offsets), Size(box.sizes)) for box in boxes]
-            tensor = dcp.TensorStorageMetadata(properties, Size(shape_of(key)), chunks)
+            tensor = dcp.TensorStorageMetadata(properties, Size(shapes[key]), chunks)
             metadata.state_dict_metadata[key] = tensor
             metadata.storage_data |= {MetadataIndex(key, box.offsets): box for box in boxes}
         return metadata

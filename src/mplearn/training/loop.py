@@ -1,0 +1,76 @@
+"""The training loop, as every rank runs it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from mplearn.datasets.text import VOCAB
+from mplearn.launch import device
+from mplearn.training import checkpoints
+from mplearn.training.batches import Sequences
+from mplearn.training.job import Job, Outcome, Progress
+from mplearn.training.trainer import Trainer
+
+_TEMPERATURE = 0.7
+
+
+def run_job(job: Job, report: Callable[[Progress], None]) -> Outcome:
+    """On every rank. Rank 0 reports each step."""
+    recipe, last = job.recipe, job.options.steps
+    trainer = Trainer(
+        recipe.config,
+        job.options.layout,
+        microbatches=job.microbatches,
+        seed=recipe.seed,
+        weight_decay=recipe.weight_decay,
+        clip=recipe.clip,
+        device=device(),
+        dtype=getattr(torch, recipe.dtype),
+    )
+    sequences = Sequences(job.corpus.text, recipe.config.positions, recipe.seed)
+    position, losses = 0, []
+    if job.start is not None:
+        checkpoints.load(trainer, job.start)
+        position, losses = job.start.notes["position"], list(job.start.notes["losses"])
+
+    for step in range(job.first_step, last + 1):
+        began = time.perf_counter()
+        tokens, targets = sequences.batch(position, recipe.batch)
+        loss = trainer.step(tokens, targets, recipe.lr_at(step)).item()
+        if not math.isfinite(loss):  # and the last checkpoint stays a usable one
+            return Outcome(losses, "", diverged=True)
+        position += recipe.batch
+        losses.append(loss)
+        if dist.get_rank() == 0:
+            report(Progress(step, loss, tokens.numel() / (time.perf_counter() - began)))
+        if job.folder and (step == last or step % (job.options.save_every or 100) == 0):
+            if not _has_finite_weights(trainer):  # this step's loss came before its update
+                return Outcome(losses, "", diverged=True)
+            checkpoints.save(trainer, job.folder, step, job.notes(position, losses))
+    try:
+        return Outcome(losses, _sample(job, trainer))
+    except FloatingPointError:
+        return Outcome(losses, "", diverged=True)
+
+
+def _sample(job: Job, trainer: Trainer) -> str:
+    if not job.options.sample:
+        return ""
+    prompt = list(job.corpus.text[:8])
+    new = trainer.sample(prompt, job.options.sample, _TEMPERATURE, job.recipe.seed)
+    text = bytes(token for token in prompt + new if token < VOCAB).decode(errors="replace")
+    return "".join(c if c.isprintable() or c == "\n" else "·" for c in text)
+
+
+def _has_finite_weights(trainer: Trainer) -> bool:
+    """The same answer on every rank."""
+    broken = torch.zeros((), device=trainer.device)
+    for fragment in trainer.optimizer.fragments():
+        broken += ~fragment.master.isfinite().all()
+    dist.all_reduce(broken)
+    return not broken
