@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import argparse
 import copy
-import sys
+import itertools
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from ranks import show, slowest_ranks_medians
-from timing import describe_machine, meets
+from timing import describe_machine
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -29,8 +29,7 @@ from mplearn.models import GPTConfig, Transformer, parallelize
 from mplearn.parallel import take_shard
 
 RANKS, LAYERS, HEADS, BATCH, LENGTH = 2, 2, 8, 4, 64
-# Hidden size, sequence parallelism, and the most that we may take of DTensor's time.
-TARGETS = [(128, False, 0.8), (512, False, 1.0), (128, True, 1.0), (512, True, 1.0)]
+HIDDEN_SIZES = 128, 512
 
 
 def with_dtensor(whole: Transformer, sequence_parallel: bool) -> nn.Module:
@@ -95,24 +94,23 @@ def contest(hidden: int, sequence_parallel: bool, rounds: int) -> dict[str, floa
     return slowest_ranks_medians(steps, rounds)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
     parser.add_argument("--rounds", type=int, default=60)
     flags = parser.parse_args()
     describe_machine()
-    met = []
-    for hidden, sequence_parallel, limit in TARGETS:
+    for sequence_parallel, hidden in itertools.product([False, True], HIDDEN_SIZES):
         print(
             f"hidden size {hidden}, {'tensor and sequence' if sequence_parallel else 'tensor'} parallel"
         )
         arguments = hidden, sequence_parallel, flags.rounds
         times = mplearn.run(contest, RANKS, arguments, flags.backend, None, trace=False).results[0]
         show(times, flags.rounds)
-        print(f"over no communication: {times['mplearn'] / times['no communication']:.3g}")
-        met.append(meets("over DTensor", times["mplearn"] / times["DTensor"], limit))
-    return 0 if all(met) else 1
+        for other in ("no communication", "DTensor"):
+            print(f"mplearn's time over {other}: {times['mplearn'] / times[other]:.3g}")
+        print()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -24,7 +24,7 @@ import mplearn
 from mplearn.datasets import Images, load_digits, read_images
 from mplearn.parallel import ParallelMLP
 
-MAX_WEIGHTS = 250_000_000  # each rank draws a whole layer before it keeps its piece
+MAX_WEIGHTS = 250_000_000  # each rank draws a whole layer before it keeps its shard
 
 
 def train(flags: argparse.Namespace, images: Images, device: torch.device) -> None:
@@ -122,17 +122,22 @@ def parse_flags() -> argparse.Namespace:
         choices=["first", "last"],
         help="which column of FILE has the labels (default: as its header says, or else last)",
     )
+    parser.add_argument(
+        "--encoding", help="FILE's encoding, such as utf-16 (default: found from its bytes)"
+    )
     flags = parser.parse_args()
     if flags.hidden < (ranks := int(os.environ.get("WORLD_SIZE", 1))):
         parser.error(f"--hidden {flags.hidden} is too few for {ranks} ranks: give {ranks} or more")
-    if flags.label and flags.data is None:
-        parser.error("--label describes a file: give --data FILE too")
+    for flag in ("label", "encoding"):
+        if getattr(flags, flag) and flags.data is None:
+            parser.error(f"--{flag} describes a file: give --data FILE too")
     return flags
 
 
 def main() -> None:
     flags = parse_flags()
-    images = load_digits() if flags.data is None else read_images(flags.data, flags.label)
+    file = flags.data, flags.label, flags.encoding
+    images = load_digits() if flags.data is None else read_images(*file)
     pixels, labels = images.pixels.size(1), images.labels
     if flags.hidden > (most := MAX_WEIGHTS // (pixels + len(labels))):
         raise mplearn.UsageError(f"--hidden is too large for these images: give at most {most:,}")
