@@ -11,6 +11,7 @@ import mplearn
 from mplearn.checking import Indexed
 from mplearn.parallel import all_gather, gather_from_group, reduce_from_group, reduce_scatter
 from mplearn.parallel import split_to_group as split
+from mplearn.viz.html import report_html
 from tests.checking.handwritten import Block, SplitBlock, assert_lead, randn, sum_gradients
 from tests.checking.test_compare import zigzag
 
@@ -81,7 +82,7 @@ def test_a_model_run_on_each_piece_alone(layout, strip, wrong):
     report = check(Causal(), lambda full: full, layout)
     assert_lead(report, "wrong_output", "each piece alone", "The first piece is right")
     assert strip in repr(report) and f"wrong at tokens {wrong} of 12" in repr(report)
-    html = report._repr_html_()
+    html = report_html(report)
     assert html.count(">✗</span>") == strip.count("x") and "rank 2</div>" in html
 
 

@@ -6,7 +6,7 @@ import mplearn
 from mplearn.checking.comparing import Setting
 from mplearn.course import notebooks
 from mplearn.course.checks import grade
-from mplearn.course.exercises.all_together import EXERCISES
+from mplearn.course.exercises.all_together.definitions import EXERCISES
 from tests.support import ROOT
 
 SCRIPT = ROOT / "notebooks" / "scripts" / "13_train_mesh.py"

@@ -70,7 +70,10 @@ class Experiment:
         if not isinstance(self.steps, int) or self.steps < 1:
             raise UsageError(f"steps must be a whole number from 1 up, not {self.steps!r}.")
 
-    def run(self, members: tuple[int, ...], setting: Setting, budget: Budget) -> Case:
+    def run(
+        self, members: tuple[int, ...], setting: Setting, budget: Budget, detail: str = ""
+    ) -> Case:
+        label = case_label(members) + detail
         generator = torch.Generator().manual_seed(setting.seed)
         inputs = self.example if isinstance(self.example, tuple) else (self.example,)
         layouts = self._input_layouts(inputs)
@@ -104,7 +107,7 @@ class Experiment:
         if not seen:
             if self.step:
                 findings = [one_send_too_many(f, reference.batch_size) for f in findings]
-            return Case(case_label(members), findings)
+            return Case(label, findings)
         evidence = Evidence(
             reference,
             seen,
@@ -131,14 +134,10 @@ class Experiment:
             checked, notes = [*checked, DROPOUT], [*notes, *more_notes]
         phases = budgets.PHASES_WITH_STEP[: 3 if one_device else 2]
         return Case(
-            case_label(members),
+            label,
             [*findings, *budgets.overspending(trace, seen, budget)],
             checked,
-            [
-                *budgets.costs(trace, budget, phases),
-                budgets.memory_cost(seen, budget),
-                *budgets.peak_costs(seen, budget),
-            ],
+            [*budgets.costs(trace, budget, phases), *budgets.memory_costs(seen, budget)],
             trace,
             [observation.held_bytes for observation in seen],
             [observation.peak.bytes for observation in seen if observation.peak],

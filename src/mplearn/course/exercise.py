@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +21,8 @@ from mplearn.checking.report import Case, Explanation, Finding, InterfaceError, 
 from mplearn.checking.running.ranks import Observation, join, watching
 from mplearn.checking.running.reference import copies, differ
 from mplearn.course.advice import Adviser
+from mplearn.course.catalogue import LESSON_OF
+from mplearn.course.repairs import BROKEN
 from mplearn.launch import device
 from mplearn.tracing import Trace
 
@@ -34,21 +35,21 @@ GROUPS = (members_of(3), members_of(2), members_of(4), members_of(3, subgroup=Tr
 @dataclass(frozen=True, kw_only=True)
 class Exercise:
     id: str
-    lesson: str  # the notebook's name, without .ipynb
     answer_name: str  # the function or class that the answer cell defines
     hints: tuple[str, str, str]  # a nudge, a pointer, an outline
     cases: Callable[[Any, Setting], Iterator[Case]]  # runs an answer, one case after another
-    broken: str | None = None  # for a repair: the answer cell as the learner first finds it
     is_blind: bool = False  # for a repair: the check says nothing until the code is changed
     advisers: Sequence[Adviser] = ()  # for mistakes that the general advice does not fit
 
+    @property
+    def lesson(self) -> str:
+        """The notebook's name, without .ipynb."""
+        return LESSON_OF[self.id]
 
-def ring_all_reduce_bytes(elements: int, ranks: int) -> float:
-    return 2 * (ranks - 1) * elements * ELEMENT / ranks
-
-
-def largest_share(size: int, ranks: int) -> int:
-    return math.ceil(size / ranks)
+    @property
+    def broken(self) -> str | None:
+        """For a repair: the answer cell as the learner first finds it."""
+        return BROKEN.get(self.id)
 
 
 def random_tensor(*shape: int, setting: Setting) -> Tensor:

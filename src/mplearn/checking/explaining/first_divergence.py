@@ -92,9 +92,7 @@ def _passages(evidence: Evidence, numbers: Numbers, backward: bool) -> Iterator[
 
 def _groups(evidence: Evidence) -> set[tuple[int, ...]]:
     """The sets of members that might sum their terms."""
-    groups = {event.group for events in evidence.trace for event in events} | {
-        tuple(evidence.members)
-    }
+    groups = {event.group for event in evidence.calls()} | {tuple(evidence.members)}
     return {
         tuple(evidence.members[rank] for rank in group if rank in evidence.members)
         for group in groups

@@ -24,7 +24,7 @@ _SHOWN_RANKS = 3
 
 def fused_matrix(evidence: Evidence, lead: Finding) -> Finding | None:
     """A rank that splits its piece as the whole is split computes with a reordered matrix."""
-    if lead.tensor != "output" or not evidence.splits:
+    if not evidence.splits:
         return None
     parts, reference = _parts(evidence), evidence.reference
     for part_by_part in (True, False):
@@ -38,9 +38,7 @@ def fused_matrix(evidence: Evidence, lead: Finding) -> Finding | None:
                 name = max(names, key=lambda name: reordered[name].dim())
                 return _finding(evidence, lead, name, parts[name])
     lopsided = [name for name in parts if _is_lopsided(evidence.splits[name], parts[name])]
-    gathers = any(
-        e.kind != "all_reduce" for es in evidence.trace.select(phase="forward") for e in es
-    )
+    gathers = any(e.kind != "all_reduce" for e in evidence.calls(phase="forward"))
     if not lopsided or gathers:
         return None
     name = lopsided[0]

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from mplearn.checking.judging.tensor_diff import TOLERANCE, largest
 from mplearn.checking.running.probes import probing, tensors_in
 from mplearn.checking.running.reference import (
+    Intercept,
     Reference,
     as_leaves,
     copies,
@@ -37,14 +37,13 @@ class Match(Enum):
     FOREIGN = auto()  # numbers that one device never has
 
 
-class _Collector(TorchFunctionMode):
+class _Collector:
     def __init__(self, backward: bool) -> None:
-        super().__init__()
         self.tensors: list[Tensor] = []
         self.numbers, self._backward = 0, backward
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
         for tensor in tensors_in(result):
             if isinstance(tensor, nn.Parameter) or not tensor.is_floating_point():
                 continue
@@ -73,7 +72,10 @@ def one_devices_numbers(reference: Reference, backward: bool) -> Numbers | None:
             layer.register_forward_hook(without_bias)
     leaves = as_leaves(reference.inputs, torch.device("cpu"))
     with like_a_rank():
-        with probing(model), collector:  # the probe's views give each call's own input gradient
+        with (
+            probing(model),
+            Intercept(collector),
+        ):  # the probe's views give each call's own gradient
             output = model(*copies(leaves))
         if backward and output.requires_grad:
             output.backward(upstream_gradient(output))

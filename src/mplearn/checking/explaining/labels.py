@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from mplearn.checking.explaining.sequence_shards import Cut, marked, possible_cuts
 from mplearn.checking.explaining.vocabulary import cross_entropy_arguments
@@ -24,15 +23,22 @@ _SHIFT_FIRST = (
 
 def labels_after_split(evidence: Evidence, lead: Finding) -> Finding | None:
     reference = evidence.reference
-    if lead.tensor != "output" or reference.output.dim():
+    if reference.output.dim():
         return None
-    reference.rerun(mode=(spy := _Spy()))
-    if len(spy.calls) != 1:
+    calls = []
+
+    def spy(function: Any, args: Any, kwargs: Any) -> Any:
+        if function is F.cross_entropy:
+            calls.append(cross_entropy_arguments(args, kwargs))
+        return function(*args, **kwargs)
+
+    reference.rerun(handle=spy)
+    if len(calls) != 1:
         return None
     for cut in possible_cuts(evidence):
         for index, dim in cut.input_dims.items():
             labels = reference.inputs[index]
-            loss = None if labels.is_floating_point() else _Loss.of(spy.calls[0], labels, dim)
+            loss = None if labels.is_floating_point() else _Loss.of(calls[0], labels, dim)
             if loss and (finding := _explain(evidence, lead, cut, loss)):
                 return finding
     return None
@@ -117,16 +123,3 @@ class _Loss:
         yield (
             losses.sum() / (self._labels[..., self.shift :] != self.arguments["ignore_index"]).sum()
         )
-
-
-class _Spy(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[dict[str, Any]] = []
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is F.cross_entropy:
-            self.calls.append(cross_entropy_arguments(args, kwargs or {}))
-        return func(*args, **(kwargs or {}))

@@ -26,8 +26,7 @@ def unsynchronised_stage(evidence: Evidence, lead: Finding) -> Finding | None:
     others = {claim.rank for c in gradients if not c.wrong for claim in c.claims} - holders
     reductions = [
         event
-        for events in evidence.trace
-        for event in events
+        for event in evidence.calls()
         if event.kind in ("all_reduce", "reduce_scatter") and event.size_of(()) < event.bytes
     ]  # a loss is only one number
     silent = not any(holders <= set(event.group) for event in reductions)
@@ -46,8 +45,8 @@ def unsynchronised_stage(evidence: Evidence, lead: Finding) -> Finding | None:
 def different_batches(evidence: Evidence, lead: Finding) -> Finding | None:
     """Ranks that hold different pieces of a matrix sum their terms, of different examples."""
     whole = next((x for x in evidence.reference.inputs if isinstance(x, Tensor)), None)
-    events = [event for events in evidence.trace.select(phase="forward") for event in events]
-    if lead.tensor != "output" or whole is None or whole.dim() < 2:
+    events = evidence.calls(phase="forward")
+    if whole is None or whole.dim() < 2:
         return None
     if any(event.kind in _MOVES_ROWS for event in events):
         return None
@@ -92,7 +91,7 @@ def renumbered_layers(evidence: Evidence, findings: list[Finding]) -> list[Findi
     if lead.cause != "missing_parameter":
         return findings
     parameters, pattern = evidence.reference.parameters, re.sub(r"\d+", "#", lead.tensor)
-    links = {(e.rank, e.peer) for events in evidence.trace.select(kind="send") for e in events}
+    links = {(e.rank, e.peer) for e in evidence.calls(kind="send")}
     first = next(
         name
         for name, p in parameters.items()

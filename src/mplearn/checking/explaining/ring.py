@@ -68,12 +68,8 @@ def ring_backward(evidence: Evidence, lead: Finding) -> Finding | None:
         for said, (keys, stay) in strays.items():
             _, k, v = attention.backward(keys, "final", "final", stay)
             if dk.matches(k) and dv.matches(v):
-                return replace(
-                    lead,
-                    evidence=said,
-                    advice=f"{which} {_SEND_HOME}",
-                    cause="ring_kv_gradients_not_returned",
-                )
+                cause, advice = "ring_kv_gradients_not_returned", f"{which} {_SEND_HOME}"
+                return replace(lead, evidence=said, advice=advice, cause=cause)
     if lead.kind != "wrong_gradient":
         return replace(lead, advice=f"{which} {lead.advice}")
     return replace(lead, advice=f"{which} (Inputs 0, 1 and 2 are Q, K and V.) {lead.advice}")

@@ -5,38 +5,35 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
-from mplearn.checking.explaining import (
-    fused,
-    labels,
-    meshes,
-    ring,
-    sequence,
-    ties,
-    unsummed,
-    vocabulary,
-    weighting,
-)
+from mplearn.checking.explaining import fused, labels, meshes, ring, sequence, ties, unsummed
 from mplearn.checking.explaining.first_divergence import first_departure
 from mplearn.checking.explaining.initialisation import fresh_shards
 from mplearn.checking.explaining.sequence_shards import declared_cut, token_map
+from mplearn.checking.explaining.vocabulary import local_statistic
+from mplearn.checking.explaining.weighting import reweighted_loss, scaled_loss
 from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.report import Finding
 
 # The narrower comes first where two may fit: pieces run alone also restart their positions.
-_EXPLAINERS = (
+_OF_AN_OUTPUT = (
     meshes.different_batches,
-    vocabulary.local_statistic,
+    local_statistic,
     fused.fused_matrix,
+    scaled_loss,
+    reweighted_loss,
+    labels.labels_after_split,
+    sequence.positions_after_split,
+    sequence.each_piece_alone,
+    sequence.pattern_of_tokens,
+)
+_OF_A_GRADIENT = (
     ties.tie_across_ranks,
     meshes.unsynchronised_stage,
     unsummed.unsummed_input_gradient,
     unsummed.unsummed_parameter_gradient,
     ring.ring_backward,
-    weighting.scaled_loss,
-    weighting.reweighted_loss,
-    labels.labels_after_split,
-    sequence.positions_after_split,
-    sequence.each_piece_alone,
+    scaled_loss,
+    reweighted_loss,
     sequence.pattern_of_tokens,
 )
 
@@ -62,7 +59,7 @@ def diagnosed(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
 
 
 def _with_its_cause(evidence: Evidence, lead: Finding) -> Finding:
-    for explain in _EXPLAINERS:
+    for explain in _OF_AN_OUTPUT if lead.tensor == "output" else _OF_A_GRADIENT:
         # Some references refuse a second backward, for one. The finding then stands as it is.
         with contextlib.suppress(RuntimeError):
             if found := explain(evidence, lead):

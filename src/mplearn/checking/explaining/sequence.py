@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from mplearn.checking.explaining.sequence_shards import Cut, declared_cut, possible_cuts, token_map
 from mplearn.checking.judging.error_patterns import UNEXPLAINED
@@ -25,8 +25,6 @@ _AT_THE_SEAMS = (
 
 
 def positions_after_split(evidence: Evidence, lead: Finding) -> Finding | None:
-    if lead.tensor != "output":
-        return None
     for cut in possible_cuts(evidence):
         from_zero = cut.by_token([torch.arange(len(tokens)) for tokens in cut.pieces])
         in_rank_order = torch.cat(cut.pieces).argsort()
@@ -50,9 +48,19 @@ def positions_after_split(evidence: Evidence, lead: Finding) -> Finding | None:
 def _renumbered(evidence: Evidence, cut: Cut, numbering: Tensor) -> Iterator[Tensor | None]:
     """The reference's output with each of the things that may hold positions renumbered."""
     reference = evidence.reference
-    reference.rerun(mode=(probe := _Renumber(numbering, None)))
-    for line in probe.lines[:_MOST_TABLES]:
-        yield reference.rerun(mode=_Renumber(numbering, line))
+    lines: dict[tuple[str, int], None] = {}  # that call `arange`: one may be for the causal mask
+
+    def renumber(chosen: object, function: Any, args: Any, kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if function is not torch.arange or len(result) < len(numbering):
+            return result
+        caller = sys._getframe(2)  # beyond `Intercept`
+        lines[line := (caller.f_code.co_filename, caller.f_lineno)] = None
+        return _reordered(result, numbering) if line == chosen else result
+
+    reference.rerun(handle=partial(renumber, None))
+    for line in list(lines)[:_MOST_TABLES]:
+        yield reference.rerun(handle=partial(renumber, line))
 
     def tables(named: Any) -> dict[str, Tensor]:
         found = {name: _reordered(table.detach(), numbering) for name, table in named}
@@ -81,29 +89,7 @@ def _reordered(table: Tensor, numbering: Tensor) -> Tensor | None:
     return table.index_select(dim, torch.cat([numbering, rest]))
 
 
-class _Renumber(TorchFunctionMode):
-    """Renumbers the `arange` of one line: another line's may be for the causal mask."""
-
-    def __init__(self, numbering: Tensor, line: tuple[str, int] | None) -> None:
-        super().__init__()
-        self.numbering, self.line = numbering, line
-        self.lines: list[tuple[str, int]] = []
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is not torch.arange or len(result) < len(self.numbering):
-            return result
-        caller = sys._getframe(1)
-        if (line := (caller.f_code.co_filename, caller.f_lineno)) not in self.lines:
-            self.lines.append(line)
-        return _reordered(result, self.numbering) if line == self.line else result
-
-
 def each_piece_alone(evidence: Evidence, lead: Finding) -> Finding | None:
-    if lead.tensor != "output":
-        return None
     reference = evidence.reference
     for cut in possible_cuts(evidence):
         runs = [reference.rerun(inputs=cut.inputs_of(reference.inputs, p)) for p in cut.pieces]

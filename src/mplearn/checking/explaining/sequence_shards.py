@@ -63,7 +63,7 @@ def possible_cuts(evidence: Evidence) -> Iterator[Cut]:
         yield cut
         return
     inputs, n = evidence.reference.inputs, len(evidence.seen)
-    kinds = {event.kind for events in evidence.trace.select(phase="forward") for event in events}
+    kinds = {event.kind for event in evidence.calls(phase="forward")}
     only_splits_weights = evidence.splits and kinds <= {"all_reduce"}
     first = next((x for x in inputs if isinstance(x, Tensor)), None)
     if first is None or only_splits_weights or set(evidence.input_layouts) != {Replicate()}:

@@ -84,7 +84,7 @@ def unsummed_parameter_gradient(evidence: Evidence, lead: Finding) -> Finding | 
     name, parameters = lead.tensor.removesuffix(".grad"), evidence.reference.parameters
     if lead.cause not in ("gradient_not_summed", "untied_weights") or name not in parameters:
         return None
-    kinds = {event.kind for events in evidence.trace for event in events}
+    kinds = {event.kind for event in evidence.calls()}
     shares_tokens = declared_cut(evidence) or kinds & {"reduce_scatter", "all_gather", "all_to_all"}
     wrong = [c for c in evidence.comparisons.values() if c.wrong]
     if not shares_tokens or not all(

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.report import Explanation, Finding
@@ -39,8 +39,6 @@ _MISTAKES = {  # the evidence is what was local
 
 
 def local_statistic(evidence: Evidence, lead: Finding) -> Finding | None:
-    if lead.tensor != "output":
-        return None
     reference, output = evidence.reference, evidence.comparisons["output"]
     ways = {  # for each size, the last matrix that is split along it: the head
         reference.parameters[name].size(split.dim): (name, split.pieces)
@@ -49,14 +47,14 @@ def local_statistic(evidence: Evidence, lead: Finding) -> Finding | None:
         )
     }
     probe = _LocalStatistic("", [], 0, 0)
-    if not ways or reference.rerun(mode=probe) is None:
+    if not ways or reference.rerun(handle=probe) is None:
         return None
     for size in probe.sizes & set(ways):
         name, pieces = ways[size]
         for mistake, (cause, statistic, advice, _) in _MISTAKES.items():
             for claim in output.claims:
                 mode = _LocalStatistic(mistake, pieces, evidence.members[claim.rank], size)
-                acted = reference.rerun(mode=mode)
+                acted = reference.rerun(handle=mode)
                 if acted is None or not output.close(claim.values, acted.flatten()[claim.where]):
                     break
             else:
@@ -75,19 +73,19 @@ def cross_entropy_arguments(args: Any, kwargs: Any) -> dict[str, Any]:
     return bound.arguments
 
 
-class _LocalStatistic(TorchFunctionMode):
+@dataclass
+class _LocalStatistic:
     """Makes the reference compute what one rank would, with one mistake."""
 
-    def __init__(self, mistake: str, pieces: Sequence[Tensor], member: int, size: int) -> None:
-        super().__init__()
-        self.mistake, self.pieces, self.member, self.size = mistake, pieces, member, size
-        self.sizes: set[int] = set()  # of the dimensions that are normalised
-        self.takes_logs = False  # as a loss does, which tells a vocabulary from other features
+    mistake: str
+    pieces: Sequence[Tensor]
+    member: int
+    size: int
+    sizes: set[int] = field(default_factory=set)  # of the dimensions that are normalised
+    takes_logs: bool = False  # as a loss does, which tells a vocabulary from other features
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+    def __call__(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        name = getattr(func, "__name__", "")
         if name not in ("cross_entropy", "log_softmax", "softmax", "logsumexp"):
             return func(*args, **kwargs)
         logits = args[0]

@@ -90,10 +90,9 @@ def _is_integers(x: Any) -> bool:
 def _transfers(evidence: Evidence) -> Iterator[tuple[int, int | None, list[int]]]:
     """For each sender and receiver, the leading sizes of the like tensors that pass between them."""
     rows: dict[Any, list[int]] = defaultdict(list)
-    for events in evidence.trace.select(kind="send"):
-        for event in events:
-            if len(event.shape) > 1:
-                rows[event.rank, event.peer, event.shape[1:]].append(event.shape[0])
+    for event in evidence.calls(kind="send"):
+        if len(event.shape) > 1:
+            rows[event.rank, event.peer, event.shape[1:]].append(event.shape[0])
     for (rank, peer, _), sizes in rows.items():
         yield rank, peer, sizes
 

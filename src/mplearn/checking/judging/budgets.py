@@ -44,14 +44,10 @@ def costs(trace: Trace, budget: Budget, phases: Sequence[str] = _PHASES) -> list
     return rows
 
 
-def memory_cost(seen: Sequence[Observation], budget: Budget) -> tuple[str, str]:
-    most = max(observation.held_bytes for observation in seen)
-    return MEMORY, format_bytes(most) + _limit(budget.parameter_bytes)
-
-
-def peak_costs(seen: Sequence[Observation], budget: Budget) -> list[tuple[str, str]]:
-    peaks = [observation.peak.bytes for observation in seen if observation.peak]
-    return [(PEAK, format_bytes(max(peaks)) + _limit(budget.peak_bytes))] if peaks else []
+def memory_costs(seen: Sequence[Observation], budget: Budget) -> Iterator[tuple[str, str]]:
+    yield MEMORY, format_bytes(max(s.held_bytes for s in seen)) + _limit(budget.parameter_bytes)
+    if peaks := [observation.peak.bytes for observation in seen if observation.peak]:
+        yield PEAK, format_bytes(max(peaks)) + _limit(budget.peak_bytes)
 
 
 def overspending(trace: Trace, seen: Sequence[Observation], budget: Budget) -> Iterator[Finding]:
@@ -128,7 +124,10 @@ def _too_much_traffic(
     def over_bytes(events: Sequence[Event]) -> bool:
         return most_bytes is not None and _sent(events) > most_bytes * (1 + 1e-9)
 
-    over = [e for e in trace if over_bytes(e) or (most_calls is not None and len(e) > most_calls)]
+    def over_calls(events: Sequence[Event]) -> bool:
+        return most_calls is not None and len(events) > most_calls
+
+    over = [events for events in trace if over_bytes(events) or over_calls(events)]
     if not over:
         return
     worst = max(over, key=_sent)
@@ -139,7 +138,8 @@ def _too_much_traffic(
     lines = dict.fromkeys(f"  {event.call} at {event.location.with_source()}" for event in worst)
     advice = "\n".join([f"It can be done with less communication. In {phase} you call:", *lines])
     ranks = tuple(events[0].rank for events in over)
-    yield Finding("too_much_communication", f"sent {phase}", ranks, evidence, advice)
+    cause = "too_many_calls" if over_calls(worst) else UNKNOWN
+    yield Finding("too_much_communication", f"sent {phase}", ranks, evidence, advice, cause=cause)
 
 
 def _sent(events: Sequence[Event]) -> float:

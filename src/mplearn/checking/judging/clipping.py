@@ -49,9 +49,8 @@ def explain_clipping(
     share = _factor(whole, joined(loop.clip(evidence.reference, large), parameters))
     if right is None or share is None or not _near(min(1, share), right):
         advice = "They were right before it. Compare `before_step` with its one-device counterpart."
-        return Explanation(
-            UNKNOWN, "`before_step` leaves them unlike one device's.", advice, "wrong_gradient"
-        )
+        said = "`before_step` leaves them unlike one device's."
+        return Explanation(UNKNOWN, said, advice, "wrong_gradient")
     if None in factors:
         return _uneven(evidence, before, after)
     used = [factor for factor in factors if factor is not None]
@@ -63,12 +62,8 @@ def explain_clipping(
             f"The whole norm is {norm:.4g}. Either nothing clips on the ranks, or the norm that they "
             f"use is under the limit. (Their own gradients' is {format_by_rank(ranks, own)}.) {_RULE}"
         )
-        return Explanation(
-            "clip_missing",
-            f"not clipped, where one device scales by {right:.4g}.",
-            advice,
-            "scaled_gradient",
-        )
+        said = f"not clipped, where one device scales by {right:.4g}."
+        return Explanation("clip_missing", said, advice, "scaled_gradient")
     for order in (2.0, 1.0, math.inf):
         true = float(whole.norm(order))
         for cause, norms in _mistaken_norms(before, whole, order).items():
@@ -128,15 +123,10 @@ def _uneven(evidence: Evidence, before: Sequence[Claim], after: Sequence[Claim])
         replicated = (where.bincount()[where[untouched]] > 1).all()
         which = "replicated parameters are" if replicated else "some parameters are"
         names = evidence.ownership.names_at(where[untouched])
-        return Explanation(
-            "clip_omits_parameters",
-            f"{which} left out of the clip: {names}.",
-            _RULE,
-            "scaled_gradient",
-        )
-    return Explanation(
-        UNKNOWN, "not all scaled by one factor, as one device's are.", _RULE, "wrong_gradient"
-    )
+        said = f"{which} left out of the clip: {names}."
+        return Explanation("clip_omits_parameters", said, _RULE, "scaled_gradient")
+    said = "not all scaled by one factor, as one device's are."
+    return Explanation(UNKNOWN, said, _RULE, "wrong_gradient")
 
 
 def _factor(before: Tensor, after: Tensor) -> float | None:

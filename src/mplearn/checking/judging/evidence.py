@@ -16,7 +16,7 @@ from mplearn.checking.layouts import Layout
 from mplearn.checking.running.probes import Recording
 from mplearn.checking.running.ranks import Observation
 from mplearn.checking.running.reference import Reference, differ
-from mplearn.tracing import Trace
+from mplearn.tracing import Event, Trace
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,10 @@ class Evidence:
     def members(self) -> dict[int, int]:
         """Each rank's place among those that ran."""
         return {seen.rank: member for member, seen in enumerate(self.seen)}
+
+    def calls(self, kind: str | None = None, phase: str | None = None) -> list[Event]:
+        """Every rank's, in one list."""
+        return [event for events in self.trace.select(kind=kind, phase=phase) for event in events]
 
     def input_name(self, index: int) -> str:
         return "input gradient" if len(self.input_layouts) == 1 else f"input {index} gradient"

@@ -29,14 +29,10 @@ _NEVER_BIT = (
 
 class StepJudge:
     def __init__(
-        self,
-        evidence: Evidence,
-        loop: TrainingLoop,
-        expected: Sequence[StepRecord],
-        ranks_clip: bool,
+        self, evidence: Evidence, loop: TrainingLoop, expected: Sequence[StepRecord], clips: bool
     ) -> None:
         self._evidence, self._loop, self._expected = evidence, loop, expected
-        self._ranks_clip = ranks_clip
+        self._ranks_clip = clips
         self._parameters = evidence.reference.parameters
         self._sizes = torch.tensor([p.numel() for p in self._parameters.values()])
         self._weights = [evidence.reference.all_elements]  # then after each step
@@ -206,9 +202,8 @@ class StepJudge:
                 "No rank moved them. Either the optimizer does not have them, or it updates a copy "
                 "that is not written back to the parameters."
             )
-        return Explanation(
-            cause, f"stale: unchanged on {format_ranks(_ranks(wrong))}", advice, "stale_parameter"
-        )
+        said = f"stale: unchanged on {format_ranks(_ranks(wrong))}"
+        return Explanation(cause, said, advice, "stale_parameter")
 
     def _scaled(self, k: int, claims: Sequence[Claim], slack: Tensor) -> Explanation | None:
         start, move = self._weights[k], self._weights[k + 1] - self._weights[k]
@@ -218,24 +213,16 @@ class StepJudge:
         if _wrong(claims, start + factor * move, slack * max(1, abs(factor))):
             return None
         advice = "Look for a sum where a mean is due, a clip, or another learning rate."
-        return Explanation(
-            "wrong_scale",
-            f"moved {factor:.4g} times as far as one device's",
-            advice,
-            "wrong_update",
-        )
+        said = f"moved {factor:.4g} times as far as one device's"
+        return Explanation("wrong_scale", said, advice, "wrong_update")
 
     def _forgotten(self, k: int, claims: Sequence[Claim], slack: Tensor) -> Explanation | None:
         if k == 0:
             return None
         if not _wrong(claims, self._weights[k + 1] - self._weights[k] + self._weights[0], slack):
             advice = "The update is right, but it starts from the first weights. Renew that copy."
-            return Explanation(
-                "stale_master_weights",
-                "stale: the earlier steps are lost",
-                advice,
-                "stale_parameter",
-            )
+            said = "stale: the earlier steps are lost"
+            return Explanation("stale_master_weights", said, advice, "stale_parameter")
         forgetful = self._loop.train(self._evidence.reference, forgetful=True)
         if _wrong(claims, joined(forgetful[k].weights, self._parameters), slack):
             return None
@@ -243,9 +230,8 @@ class StepJudge:
             "They are what a new optimizer in every step would give. Its state, such as momentum, "
             "must last from one step to the next."
         )
-        return Explanation(
-            "optimizer_state_reset", "right at first, then wrong", advice, "wrong_update"
-        )
+        said = "right at first, then wrong"
+        return Explanation("optimizer_state_reset", said, advice, "wrong_update")
 
     def _names(self, wrong: Sequence[Claim]) -> str:
         return self._evidence.ownership.names_at(torch.cat([claim.where for claim in wrong]))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mplearn.checking.running.held_memory import local
+from mplearn.checking.running.memory import local
 
 _SOURCES = ("rand", "bernoulli", "uniform_", "normal")  # parts of the names of torch's functions
 _SURE_BITS = 24  # masks with less chance in them than this may be equal by luck

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mplearn.checking.running.held_memory import local, local_gradient
+from mplearn.checking.running.memory import local, local_gradient
 from mplearn.checking.running.reference import Reference, copies, like_a_rank, upstream_gradient
 from mplearn.errors import UsageError
 

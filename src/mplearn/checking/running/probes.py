@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from mplearn.checking.running.held_memory import local
+from mplearn.checking.running.memory import local
 from mplearn.torch_internals.operators import in_backward
 
 

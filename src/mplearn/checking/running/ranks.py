@@ -15,10 +15,16 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from mplearn.checking.report import InterfaceError
-from mplearn.checking.running.held_memory import held_bytes, local, local_gradient, view_of_more
 from mplearn.checking.running.masks import Mask, MaskWatcher
+from mplearn.checking.running.memory import (
+    Peak,
+    held_bytes,
+    local,
+    local_gradient,
+    peak_since_restart,
+    view_of_more,
+)
 from mplearn.checking.running.optimizer_steps import StepRecord, TrainingLoop
-from mplearn.checking.running.peaks import Peak, peak_since_restart
 from mplearn.checking.running.probes import Recording, probing
 from mplearn.checking.running.reference import as_leaves, copies, differ, upstream_gradient
 from mplearn.launch import device
@@ -128,10 +134,8 @@ class Trial:
         seen: Observation,
     ) -> None:
         if not all(hasattr(optimizer, method) for method in ("step", "zero_grad")):
-            raise InterfaceError(
-                f"An optimizer needs step() and zero_grad(), unlike {optimizer!r:.60}.",
-                cause="missing_method",
-            )
+            said = f"An optimizer needs step() and zero_grad(), unlike {optimizer!r:.60}."
+            raise InterfaceError(said, cause="missing_method")
         start = calls_so_far()
         seen.steps.append(loop.take_step(module, optimizer, seen.output))
         seen.step_calls = slice(start, calls_so_far())
@@ -141,10 +145,8 @@ class Trial:
             seen.steps.append(loop.take_step(module, optimizer, later.output))
         shapes = {p.name: p.values.shape for p in seen.parameters}
         if any({name: w.shape for name, w in s.weights.items()} != shapes for s in seen.steps):
-            raise InterfaceError(
-                "The parameters must keep their names and shapes between steps.",
-                cause="parameters_replaced",
-            )
+            said = "The parameters must keep their names and shapes between steps."
+            raise InterfaceError(said, cause="parameters_replaced")
 
     def _pass(self, module: nn.Module, inputs: list[Any], seen: Observation, number: int) -> None:
         """Forward and backward, for the step of this number."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from mplearn.checking.running.tagged_init import draw_parameters, keep_the_signal, write_places
 from mplearn.errors import UsageError
@@ -54,6 +55,17 @@ def copies(leaves: Sequence[Any]) -> list[Any]:
 def differ(given: Sequence[Any], leaves: Sequence[Any]) -> bool:
     pairs = [(a, b) for a, b in zip(given, leaves) if isinstance(a, Tensor)]
     return any(a.shape != b.shape or not a.isclose(b, 0, 0, equal_nan=True).all() for a, b in pairs)
+
+
+class Intercept(TorchFunctionMode):
+    """While it is on, `handle(function, args, kwargs)` takes the place of each torch function."""
+
+    def __init__(self, handle: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self.handle = handle
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handle(func, args, kwargs or {})
 
 
 class Reference:
@@ -131,12 +143,13 @@ class Reference:
         self,
         values: Mapping[str, Tensor] | None = None,
         inputs: Sequence[Any] | None = None,
-        mode: contextlib.AbstractContextManager[Any] | None = None,
+        handle: Callable[..., Any] | None = None,  # as for `Intercept`
     ) -> Tensor | None:
         """The output with something changed, or None if the reference cannot run like that."""
         model, given = self.twin(values), copies(self.inputs if inputs is None else inputs)
+        mode = Intercept(handle) if handle else contextlib.nullcontext()
         try:
-            with like_a_rank(), torch.no_grad(), mode or contextlib.nullcontext():
+            with like_a_rank(), torch.no_grad(), mode:
                 return model(*given)
         except Exception:  # a guess that does not suit this model is simply not the cause
             return None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -11,18 +12,11 @@ from torch.distributed.tensor import Shard
 from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Experiment, Setting
 from mplearn.course.advice import Advice, backward_calls, raised
-from mplearn.course.exercise import (
-    ELEMENT,
-    GROUPS,
-    Exercise,
-    largest_share,
-    random_tensor,
-    ring_all_reduce_bytes,
-)
+from mplearn.course.exercise import GROUPS, Exercise, random_tensor
 from mplearn.course.exercises import off_limits
+from mplearn.course.exercises.costs import largest_share, tp_budget
 from mplearn.models import Conv1D, GatedMLP
 
-_LESSON = "04_column_and_row"
 _BATCH, _SEQUENCE = 2, 5
 _TOKENS = _BATCH * _SEQUENCE
 _IN, _OUT, _HIDDEN = 13, 17, 23  # all different, and none divides
@@ -85,81 +79,49 @@ def _gated_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
         )
 
 
-def _conv1d_column(answer: Any, setting: Setting) -> Iterator[Case]:
+def _cases(
+    module: nn.Module,
+    budget: Callable[[int], Budget],
+    answer: Any,
+    setting: Setting,
+    **layouts: Any,
+) -> Iterator[Case]:
     x = random_tensor(_BATCH, _SEQUENCE, _IN, setting=setting)
-    experiment = Experiment(
-        Conv1D(_OUT, _IN), answer, x, output=Shard(-1), off_limits=off_limits.LAYERS
-    )
-    for members in GROUPS:
-        n = len(members)
-        budget = Budget(
-            forward_bytes=0,
-            backward_bytes=ring_all_reduce_bytes(_TOKENS * _IN, n),
-            parameter_bytes=(_IN + 1) * largest_share(_OUT, n) * ELEMENT,
-        )
-        yield experiment.run(members, setting, budget)
+    experiment = Experiment(module, answer, x, **layouts, off_limits=off_limits.LAYERS)
+    return (experiment.run(members, setting, budget(len(members))) for members in GROUPS)
+
+
+def _conv1d_column(answer: Any, setting: Setting) -> Iterator[Case]:
+    def budget(n: int) -> Budget:
+        return tp_budget(n, 0, _TOKENS * _IN, held=(_IN + 1) * largest_share(_OUT, n))
+
+    return _cases(Conv1D(_OUT, _IN), budget, answer, setting, output=Shard(-1))
 
 
 def _conv1d_row(answer: Any, setting: Setting) -> Iterator[Case]:
-    x = random_tensor(_BATCH, _SEQUENCE, _IN, setting=setting)
-    experiment = Experiment(
-        Conv1D(_OUT, _IN), answer, x, input=Shard(-1), off_limits=off_limits.LAYERS
-    )
-    for members in GROUPS:
-        n = len(members)
-        budget = Budget(
-            forward_bytes=ring_all_reduce_bytes(_TOKENS * _OUT, n),
-            backward_bytes=0,
-            parameter_bytes=(largest_share(_IN, n) + 1) * _OUT * ELEMENT,
-        )
-        yield experiment.run(members, setting, budget)
+    def budget(n: int) -> Budget:
+        return tp_budget(n, _TOKENS * _OUT, 0, held=(largest_share(_IN, n) + 1) * _OUT)
+
+    return _cases(Conv1D(_OUT, _IN), budget, answer, setting, input=Shard(-1))
 
 
-def _mlp_cases(mlp: nn.Module, inner_layers: int, answer: Any, setting: Setting) -> Iterator[Case]:
-    x = random_tensor(_BATCH, _SEQUENCE, _IN, setting=setting)
-    experiment = Experiment(mlp, answer, x, off_limits=off_limits.LAYERS)
-    per_hidden_unit = inner_layers * (_IN + 1) + _IN
-    for members in GROUPS:
-        n = len(members)
-        all_reduce = ring_all_reduce_bytes(_TOKENS * _IN, n)
-        budget = Budget(
-            forward_bytes=all_reduce,
-            backward_bytes=all_reduce,
-            parameter_bytes=(per_hidden_unit * largest_share(_HIDDEN, n) + _IN) * ELEMENT,
-        )
-        yield experiment.run(members, setting, budget)
+def _mlp_budget(inner_layers: int, n: int) -> Budget:
+    held = (inner_layers * (_IN + 1) + _IN) * largest_share(_HIDDEN, n) + _IN
+    return tp_budget(n, _TOKENS * _IN, _TOKENS * _IN, held)
 
 
 def _gated_mlp(answer: Any, setting: Setting) -> Iterator[Case]:
-    return _mlp_cases(GatedMLP(_IN, _HIDDEN), 2, answer, setting)
+    return _cases(GatedMLP(_IN, _HIDDEN), partial(_mlp_budget, 2), answer, setting)
 
 
 def _repair_bias(answer: Any, setting: Setting) -> Iterator[Case]:
     mlp = nn.Sequential(nn.Linear(_IN, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, _IN))
-    return _mlp_cases(mlp, 1, answer, setting)
+    return _cases(mlp, partial(_mlp_budget, 1), answer, setting)
 
-
-_BROKEN_MLP = """\
-class ShardedMLP(nn.Module):
-    def __init__(self, mlp, group):
-        super().__init__()
-        up, _, down = mlp
-        self.group = group
-        self.up_weight = nn.Parameter(take_shard(up.weight, 0, group))
-        self.up_bias = nn.Parameter(take_shard(up.bias, 0, group))
-        self.down_weight = nn.Parameter(take_shard(down.weight, 1, group))
-        self.down_bias = nn.Parameter(down.bias.clone())
-
-    def forward(self, x):
-        x = copy_to_group(x, self.group)
-        hidden = F.gelu(F.linear(x, self.up_weight, self.up_bias))
-        y = F.linear(hidden, self.down_weight, self.down_bias)
-        return reduce_from_group(y, self.group)"""
 
 EXERCISES = [
     Exercise(
         id="conv1d_column",
-        lesson=_LESSON,
         answer_name="ColumnConv1D",
         cases=_conv1d_column,
         advisers=[_transposed],
@@ -174,7 +136,6 @@ EXERCISES = [
     ),
     Exercise(
         id="conv1d_row",
-        lesson=_LESSON,
         answer_name="RowConv1D",
         cases=_conv1d_row,
         advisers=[_transposed, _summed_pieces, _bias_inside_the_sum],
@@ -188,7 +149,6 @@ EXERCISES = [
     ),
     Exercise(
         id="gated_mlp",
-        lesson=_LESSON,
         answer_name="ParallelGatedMLP",
         cases=_gated_mlp,
         advisers=[_gated_mistake, _bias_inside_the_sum],
@@ -204,11 +164,9 @@ EXERCISES = [
     ),
     Exercise(
         id="repair_bias",
-        lesson=_LESSON,
         answer_name="ShardedMLP",
         cases=_repair_bias,
         advisers=[_bias_inside_the_sum],
-        broken=_BROKEN_MLP,
         hints=(
             "It is right on one rank, and right whenever the biases are zero. Compare it with the "
             "whole MLP on three ranks.",

@@ -17,17 +17,11 @@ from mplearn.checking.comparing import Experiment, Setting
 from mplearn.checking.layouts import Layout
 from mplearn.checking.report import Finding, InterfaceError
 from mplearn.course.advice import Advice, Adviser
-from mplearn.course.exercise import (
-    GROUPS,
-    Exercise,
-    a_tensor,
-    random_tensor,
-    ring_all_reduce_bytes,
-)
+from mplearn.course.exercise import GROUPS, Exercise, a_tensor, random_tensor
 from mplearn.course.exercises import off_limits
+from mplearn.course.exercises.costs import ring_all_reduce_bytes
 from mplearn.parallel import take_shard
 
-_LESSON = "03_gradients_across_ranks"
 _SHAPE = (12, 24, 36)  # every dimension divides by 2, 3 and 4
 _DIMS = (0, 1, -1, 1)  # one for each of GROUPS
 # Both kinds are needed: `.contiguous()` protects a tensor from overwriting only if it was not so.
@@ -109,11 +103,13 @@ class _Contract:
                 forward_bytes=self.forward_cost * all_reduce,
                 backward_bytes=self.backward_cost * all_reduce,
             )
-            case = self._experiment(answer, x, dim, contiguous).run(members, setting, budget)
             details = [f"dim={dim}"] if self._has_dim() else []
             details += [] if contiguous else ["non-contiguous"]
-            label = f"{case.label} ({', '.join(details)})" if details else case.label
-            yield replace(case, label=label, costs=case.costs[:2])
+            detail = f" ({', '.join(details)})" if details else ""
+            case = self._experiment(answer, x, dim, contiguous).run(
+                members, setting, budget, detail
+            )
+            yield replace(case, costs=case.costs[:2])
 
     def _has_dim(self) -> bool:
         return "sharded" in (self.takes, self.gives)
@@ -175,7 +171,6 @@ _ALREADY_WHOLE = _if_input_gradient(
 EXERCISES = [
     Exercise(
         id="copy_to_group",
-        lesson=_LESSON,
         answer_name="CopyToGroup",
         cases=_Contract("replicated", "replicated", True, forward_cost=0, backward_cost=1),
         hints=(
@@ -188,7 +183,6 @@ EXERCISES = [
     ),
     Exercise(
         id="reduce_from_group",
-        lesson=_LESSON,
         answer_name="ReduceFromGroup",
         cases=_Contract("partial", "replicated", False, forward_cost=1, backward_cost=0),
         advisers=[_ALREADY_WHOLE],
@@ -202,7 +196,6 @@ EXERCISES = [
     ),
     Exercise(
         id="split_to_group",
-        lesson=_LESSON,
         answer_name="SplitToGroup",
         cases=_Contract("replicated", "sharded", False, forward_cost=0, backward_cost=0.5),
         advisers=[_ONLY_A_PIECE],
@@ -217,7 +210,6 @@ EXERCISES = [
     ),
     Exercise(
         id="gather_from_group",
-        lesson=_LESSON,
         answer_name="GatherFromGroup",
         cases=_Contract("sharded", "replicated", False, forward_cost=0.5, backward_cost=0),
         advisers=[_ALREADY_WHOLE],
@@ -231,7 +223,6 @@ EXERCISES = [
     ),
     Exercise(
         id="all_gather",
-        lesson=_LESSON,
         answer_name="AllGather",
         cases=_Contract("sharded", "replicated", True, forward_cost=0.5, backward_cost=0.5),
         advisers=[_ONLY_A_TERM],
@@ -246,7 +237,6 @@ EXERCISES = [
     ),
     Exercise(
         id="reduce_scatter",
-        lesson=_LESSON,
         answer_name="ReduceScatter",
         cases=_Contract("partial", "sharded", False, forward_cost=0.5, backward_cost=0.5),
         advisers=[_ONLY_A_PIECE],

@@ -12,11 +12,15 @@ from typing import Any
 
 from mplearn import models, parallel, planning
 from mplearn.parallel import pipeline, sequence
-from mplearn.parallel.communication import all_gather_dim
+from mplearn.parallel.communication import all_gather_dim, all_to_all_dims
 
 
 def _modules_of(*objects: Any) -> tuple[str, ...]:
     return tuple(each.__module__ for each in objects)
+
+
+def _function(function: Any) -> str:
+    return f"{function.__module__}.{function.__qualname__}"
 
 
 def _all_of(package: ModuleType, but: Iterable[Any]) -> tuple[str, ...]:
@@ -39,6 +43,8 @@ LAYERS_BUT_LINEAR = (
 )
 
 CONTEXT_PARALLEL = *LAYERS, *_modules_of(sequence.ring_attention, sequence.ulysses_attention)
+# The other collectives are building blocks by then. These two would do the whole exercise.
+ULYSSES = *CONTEXT_PARALLEL, *map(_function, [parallel.all_to_all, all_to_all_dims])
 SEQUENCE_PARALLEL = *CONTEXT_PARALLEL, *_modules_of(sequence.PerTokenParallel)
 
 _TORCHS_SCHEDULES = "torch.distributed.pipelining.schedules"

@@ -13,28 +13,13 @@ from mplearn.checking.comparing import Setting
 from mplearn.checking.judging.error_patterns import Comparison
 from mplearn.checking.report import Explanation
 from mplearn.course.advice import Advice, Fix, used_a_calls_result
-from mplearn.course.exercise import (
-    ELEMENT,
-    GROUPS,
-    Exercise,
-    FunctionCase,
-    largest_share,
-    random_tensor,
-    ring_all_reduce_bytes,
-)
+from mplearn.course.exercise import GROUPS, Exercise, FunctionCase, random_tensor
 from mplearn.course.exercises import off_limits
+from mplearn.course.exercises.costs import all_gather_bytes, ring_all_reduce_bytes
 
-_LESSON = "02_ranks_and_collectives"
 _OWN_INPUT = "each rank returns its own input."
-_COLLECTIVES = (
-    "reduce_scatter",
-    "all_gather",
-    "all_to_all",
-    "reduce",
-    "broadcast",
-    "gather",
-    "scatter",
-)
+_ROOTED = "reduce", "broadcast", "gather", "scatter"
+_COLLECTIVES = "reduce_scatter", "all_gather", "all_to_all", *_ROOTED
 
 
 class _SumCase(FunctionCase):
@@ -113,7 +98,7 @@ def _ring_all_reduce(answer: Any, setting: Setting) -> Iterator[Case]:
     for members in GROUPS:
         n, length = len(members), 23
         terms = random_tensor(n, length, setting=setting)
-        sent = 2 * (n - 1) * largest_share(length, n) * ELEMENT
+        sent = 2 * all_gather_bytes(length, 1, n)
         budget = Budget(forward_bytes=sent, kinds=("send", "recv", "barrier"))
         yield _summing_case(answer, members, terms, budget).run(setting)
 
@@ -145,22 +130,9 @@ def _ring_shift(answer: Any, setting: Setting) -> Iterator[Case]:
         yield FunctionCase(answer, members, [*tensors], shifted, budget, suspects).run(setting)
 
 
-_BROKEN_RING_SHIFT = """\
-def ring_shift(x, group):
-    rank, n = dist.get_rank(group), dist.get_world_size(group)
-    after = dist.get_global_rank(group, (rank + 1) % n)
-    before = dist.get_global_rank(group, (rank - 1) % n)
-    received = torch.empty_like(x)
-    sending = dist.isend(x, dst=after, group=group)
-    receiving = dist.irecv(received, src=before, group=group)
-    sending.wait()
-    receiving.wait()
-    return received"""
-
 EXERCISES = [
     Exercise(
         id="all_reduce_from_two",
-        lesson=_LESSON,
         answer_name="all_reduce_from_two",
         cases=_all_reduce_from_two,
         advisers=[used_a_calls_result],
@@ -175,7 +147,6 @@ EXERCISES = [
     ),
     Exercise(
         id="ring_all_reduce",
-        lesson=_LESSON,
         answer_name="ring_all_reduce",
         cases=_ring_all_reduce,
         advisers=[_wrong_buffer],
@@ -192,10 +163,8 @@ EXERCISES = [
     ),
     Exercise(
         id="repair_ring_shift",
-        lesson=_LESSON,
         answer_name="ring_shift",
         cases=_ring_shift,
-        broken=_BROKEN_RING_SHIFT,
         hints=(
             "The values are right. Run it with `mplearn.run` and read `run.hazards`.",
             "NCCL works through each rank's calls in the order of issue. What is first in every "

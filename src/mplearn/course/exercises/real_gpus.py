@@ -22,19 +22,12 @@ from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Experiment, Setting
 from mplearn.checking.report import InterfaceError
 from mplearn.course.advice import Advice, Fix, backward_calls, raised
-from mplearn.course.exercise import (
-    ELEMENT,
-    GROUPS,
-    Exercise,
-    largest_share,
-    random_tensor,
-    ring_all_reduce_bytes,
-)
+from mplearn.course.exercise import GROUPS, Exercise, random_tensor
 from mplearn.course.exercises import off_limits
+from mplearn.course.exercises.costs import largest_share, ring_all_reduce_bytes, tp_budget
 from mplearn.launch import device
 from mplearn.models import GatedMLP
 
-_LESSON = "14_real_gpus"
 _BATCH, _SEQUENCE = 2, 7
 _FEATURES, _HIDDEN = 13, 23
 
@@ -47,10 +40,8 @@ def _apply_plan(answer: Any, block: nn.Module, group: dist.ProcessGroup) -> nn.M
     for key, style in plan.items():
         # torch would only warn, and leave the layer whole.
         if not any(_matches(str(key), name) for name in names):
-            raise InterfaceError(
-                f"The block has no {key!r}. Its modules are {', '.join(names)}.",
-                cause="plan_names_no_module",
-            )
+            said = f"The block has no {key!r}. Its modules are {', '.join(names)}."
+            raise InterfaceError(said, cause="plan_names_no_module")
         if not isinstance(style, ParallelStyle):
             raise InterfaceError(
                 f"{key!r} needs a style, such as ColwiseParallel() with its brackets, not "
@@ -81,14 +72,10 @@ def _dtensor_plan(answer: Any, setting: Setting) -> Iterator[Case]:
     experiment = Experiment(nn.Sequential(parts), shard, x, off_limits=off_limits.OUR_LAYERS)
     for members in GROUPS:
         n = len(members)
-        all_reduce = ring_all_reduce_bytes(x.numel(), n)
         held = (3 * _FEATURES + 2) * largest_share(_HIDDEN, n) + 3 * _FEATURES
         held += n  # the mesh keeps its ranks in a tensor
-        budget = Budget(
-            forward_bytes=all_reduce, backward_bytes=all_reduce, parameter_bytes=held * ELEMENT
-        )
         with _no_shape_log():
-            case = experiment.run(members, setting, budget)
+            case = experiment.run(members, setting, tp_budget(n, x.numel(), x.numel(), held))
         yield case
 
 
@@ -154,8 +141,7 @@ def _repair_devices(answer: Any, setting: Setting) -> Iterator[Case]:
     def run(members: tuple[int, ...], setting: Setting, where: str) -> Case:
         n = len(members)
         sent = ring_all_reduce_bytes(n + _BATCH * _FEATURES, n)
-        case = experiment.run(members, setting, Budget(forward_bytes=sent, backward_bytes=0))
-        return replace(case, label=f"{case.label}{where}")
+        return experiment.run(members, setting, Budget(forward_bytes=sent, backward_bytes=0), where)
 
     simulated_gpus = replace(setting.simulated(), gpus=True)
     for members in GROUPS:
@@ -165,10 +151,8 @@ def _repair_devices(answer: Any, setting: Setting) -> Iterator[Case]:
 
 def _placement_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
     if case.label.endswith("without GPUs") and "cuda" in lead.advice.lower():
-        yield Fix(
-            'Do not name "cuda". Take the device from x, and the code runs anywhere.',
-            cause="hard_coded_device",
-        )
+        fix = 'Do not name "cuda". Take the device from x, and the code runs anywhere.'
+        yield Fix(fix, cause="hard_coded_device")
     if lead.kind != "hazard":
         return
     if "torch.arange(full" in lead.advice and "self.rates =" in lead.advice:
@@ -178,32 +162,13 @@ def _placement_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
             cause="unregistered_buffer",
         )
     if "another on cuda:" in " ".join(lead.advice.split()):
-        yield Fix(
-            "Each rank has its own GPU, so do not name one by number. Take x's device.",
-            cause="hard_coded_device",
-        )
+        fix = "Each rank has its own GPU, so do not name one by number. Take x's device."
+        yield Fix(fix, cause="hard_coded_device")
 
-
-_BROKEN_POOLER = """\
-class ShardedPooler(nn.Module):
-    def __init__(self, full, group):
-        super().__init__()
-        self.group, self.out = group, full.out
-        self.rates = 0.5 ** torch.arange(full.out.in_features)
-
-    def forward(self, x):
-        rank, n = dist.get_rank(self.group), dist.get_world_size(self.group)
-        lengths = torch.zeros(n, dtype=torch.long)
-        lengths[rank] = x.size(1)
-        dist.all_reduce(lengths, group=self.group)
-        positions = lengths[:rank].sum() + torch.arange(x.size(1))
-        z = torch.tanh(x + torch.sin(positions[:, None] * self.rates))
-        return self.out(reduce_from_group(z.sum(1), self.group) / lengths.sum())"""
 
 EXERCISES = [
     Exercise(
         id="dtensor_plan",
-        lesson=_LESSON,
         answer_name="block_plan",
         cases=_dtensor_plan,
         advisers=[_plan_mistake],
@@ -218,11 +183,9 @@ EXERCISES = [
     ),
     Exercise(
         id="repair_devices",
-        lesson=_LESSON,
         answer_name="ShardedPooler",
         cases=_repair_devices,
         advisers=[_placement_mistake],
-        broken=_BROKEN_POOLER,
         hints=(
             "Find each line that makes a tensor from nothing. On which device does it land?",
             "Forward has a neighbour to take the device from. `__init__` has none, because the "

@@ -12,24 +12,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import Partial, Shard
-from torch.overrides import TorchFunctionMode
 
 from mplearn.checking import Budget, Case
 from mplearn.checking.comparing import Experiment, Setting, members_of
 from mplearn.checking.report import Explanation, Finding, InterfaceError
+from mplearn.checking.running.reference import Intercept
 from mplearn.course.advice import Advice, Fix
-from mplearn.course.exercise import (
-    ELEMENT,
-    Exercise,
-    FunctionCase,
-    largest_share,
-    random_tensor,
-)
+from mplearn.course.exercise import ELEMENT, Exercise, FunctionCase, random_tensor
 from mplearn.course.exercises import off_limits
+from mplearn.course.exercises.costs import largest_share
 from mplearn.models import Conv1D
 from mplearn.parallel import copy_to_group, shard_sizes
 
-_LESSON = "01_sharding_by_hand"
 _SHARD_COUNTS = (3, 2, 4)
 _TOKENS = (2, 3)  # so few that only a weight is as large as the whole weight
 _IN, _OUT = 41, 50
@@ -103,9 +97,8 @@ class _OneShard(nn.Module):
         if not is_list or not all(isinstance(shard, nn.Module) for shard in shards):
             raise InterfaceError(f"Return a list of nn.Linear layers, not {shards!r:.60}.")
         if len(shards) != n:
-            raise InterfaceError(
-                f"Asked for {n} shards, but got {len(shards)}.", cause="wrong_shard_count"
-            )
+            said = f"Asked for {n} shards, but got {len(shards)}."
+            raise InterfaceError(said, cause="wrong_shard_count")
         self.shard, self.group = shards[dist.get_rank(group)], group
         self.shares_input = shares_input
 
@@ -163,18 +156,15 @@ def _split_linear(by_columns: bool) -> Callable[[Any, Setting], Iterator[Case]]:
     return cases
 
 
-class _NoWholeWeight(TorchFunctionMode):
-    """Refuses any operation whose result is as large as the whole weight."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result.numel() >= _IN * _OUT:
-            raise InterfaceError(
-                f"`{func.__name__}` makes a tensor of {list(result.shape)}, as large as the whole "
-                "weight. That is what would not fit on one device: work with one shard at a time.",
-                cause="whole_weight_materialised",
-            )
-        return result
+def _refuse_a_whole_weight(function: Any, args: Any, kwargs: Any) -> Any:
+    result = function(*args, **kwargs)
+    if isinstance(result, Tensor) and result.numel() >= _IN * _OUT:
+        raise InterfaceError(
+            f"`{function.__name__}` makes a tensor of {list(result.shape)}, as large as the whole "
+            "weight. That is what would not fit on one device: work with one shard at a time.",
+            cause="whole_weight_materialised",
+        )
+    return result
 
 
 def _input_gradient(answer: Any, setting: Setting) -> Iterator[Case]:
@@ -186,7 +176,7 @@ def _input_gradient(answer: Any, setting: Setting) -> Iterator[Case]:
 
         def call(grad: Tensor, group: dist.ProcessGroup, shards: Any = shards) -> Any:
             weights, n = [shard.to(grad.device, copy=True) for shard in shards], len(shards)
-            with _NoWholeWeight():
+            with Intercept(_refuse_a_whole_weight):
                 result = answer(weights, grad)
             if isinstance(result, Tensor) and result.shape == (*_TOKENS, n * _IN):
                 raise InterfaceError(
@@ -265,7 +255,7 @@ class _AllShards(nn.Module):
         self.layer = layer
 
     def forward(self, x: Tensor) -> Tensor:
-        with _NoWholeWeight():
+        with Intercept(_refuse_a_whole_weight):
             y = self.layer(x)
         if isinstance(y, Tensor) and y.shape != (expected := (*x.shape[:-1], _OUT)):
             raise InterfaceError(
@@ -298,7 +288,6 @@ def _split_conv1d(answer: Any, setting: Setting) -> Iterator[Case]:
 EXERCISES = [
     Exercise(
         id="column_split",
-        lesson=_LESSON,
         answer_name="split_columns",
         cases=_split_linear(by_columns=True),
         hints=(
@@ -311,7 +300,6 @@ EXERCISES = [
     ),
     Exercise(
         id="row_split",
-        lesson=_LESSON,
         answer_name="split_rows",
         cases=_split_linear(by_columns=False),
         hints=(
@@ -324,7 +312,6 @@ EXERCISES = [
     ),
     Exercise(
         id="input_gradient",
-        lesson=_LESSON,
         answer_name="input_gradient",
         cases=_input_gradient,
         advisers=[_assumes_even_shards],
@@ -339,7 +326,6 @@ EXERCISES = [
     ),
     Exercise(
         id="conv1d_split",
-        lesson=_LESSON,
         answer_name="SplitConv1D",
         cases=_split_conv1d,
         hints=(

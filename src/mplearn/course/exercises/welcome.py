@@ -83,7 +83,6 @@ def _global_mean(answer: Any, setting: Setting) -> Iterator[Case]:
 EXERCISES = [
     Exercise(
         id="global_mean",
-        lesson="00_welcome",
         answer_name="global_mean",
         cases=_global_mean,
         advisers=[used_a_calls_result],

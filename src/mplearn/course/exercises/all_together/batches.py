@@ -15,8 +15,8 @@ from torch import Tensor
 from mplearn.checking import Case, Finding
 from mplearn.checking.comparing import Setting
 from mplearn.checking.report import UNKNOWN, Explanation, InterfaceError
-from mplearn.course.exercise import largest_share
 from mplearn.course.exercises.all_together.meshes import Grid
+from mplearn.course.exercises.costs import largest_share
 from mplearn.wording import format_numbers
 
 _BATCHES = "batches"
@@ -42,9 +42,8 @@ class CountingDataset:
         try:
             row = operator.index(index)
         except TypeError:
-            raise InterfaceError(
-                f"dataset[i] takes one integer, not {index!r:.40}.", cause="wrong_argument"
-            ) from None
+            said = f"dataset[i] takes one integer, not {index!r:.40}."
+            raise InterfaceError(said, cause="wrong_argument") from None
         self.reads += 1
         if not 0 <= row < len(self._table):
             raise InterfaceError(
@@ -116,13 +115,9 @@ class _BatchJudge:
                     "The values are right. Choose this rank's indices first, and read only those, "
                     "once each. On many replicas, reading whole batches would swamp the disks."
                 )
+                cause = "reads_more_than_its_shard"
                 return Finding(
-                    "too_much_memory",
-                    "sequences read",
-                    (rank,),
-                    evidence,
-                    advice,
-                    cause="reads_more_than_its_shard",
+                    "too_much_memory", "sequences read", (rank,), evidence, advice, cause=cause
                 )
         return None
 

@@ -147,13 +147,9 @@ class _CheckpointJudge:
                     "The values are right, but a whole tensor, or even a whole box, may not fit. "
                     "Find the overlap from `offsets` and `sizes`, and index the box with just that."
                 )
+                cause = "reads_more_than_its_shard"
                 return Finding(
-                    "too_much_memory",
-                    "bytes read",
-                    (rank,),
-                    evidence,
-                    advice,
-                    cause="reads_more_than_its_shard",
+                    "too_much_memory", "bytes read", (rank,), evidence, advice, cause=cause
                 )
         return None
 

@@ -5,12 +5,9 @@ from mplearn.course.exercises.all_together.batches import batch_cases
 from mplearn.course.exercises.all_together.checkpoints import checkpoint_cases, misplaced_overlap
 from mplearn.course.exercises.all_together.groups import group_cases
 
-_LESSON = "13_all_together"
-
 EXERCISES = [
     Exercise(
         id="build_groups",
-        lesson=_LESSON,
         answer_name="group_along",
         cases=group_cases,
         hints=(
@@ -25,7 +22,6 @@ EXERCISES = [
     ),
     Exercise(
         id="shard_data",
-        lesson=_LESSON,
         answer_name="my_batches",
         cases=batch_cases,
         hints=(
@@ -40,7 +36,6 @@ EXERCISES = [
     ),
     Exercise(
         id="reshard_checkpoint",
-        lesson=_LESSON,
         answer_name="load_stage",
         cases=checkpoint_cases,
         advisers=[misplaced_overlap],

@@ -68,10 +68,8 @@ def _advice(grid: Grid, axes: Axes, found: Sequence[list[int] | None]) -> Advice
             cause="group_excludes_rank",
         )
     if all(sorted(members or ()) == grid.along(axes, r) for r, members in enumerate(found)):
-        return Advice(
-            "The members are right. List them in rising order, as `new_group` does by default.",
-            cause="group_ranks_unsorted",
-        )
+        advice = "The members are right. List them in rising order, as `new_group` does by default."
+        return Advice(advice, cause="group_ranks_unsorted")
     if is_along(grid, [axis for axis in grid.sizes if axis not in axes]):
         return Advice(
             "These are the ranks that share this rank's coordinate there. A group along an axis is "
@@ -79,10 +77,8 @@ def _advice(grid: Grid, axes: Axes, found: Sequence[list[int] | None]) -> Advice
             cause="group_along_other_axes",
         )
     if len(axes) > 1 and any(is_along(grid, [axis]) for axis in axes):
-        return Advice(
-            "That is the group along just one of these axes. Both coordinates must vary.",
-            cause="group_omits_an_axis",
-        )
+        advice = "That is the group along just one of these axes. Both coordinates must vary."
+        return Advice(advice, cause="group_omits_an_axis")
     for order in itertools.permutations(grid.sizes):
         if is_along(Grid(**{axis: grid.sizes[axis] for axis in order}), axes):
             return Advice(

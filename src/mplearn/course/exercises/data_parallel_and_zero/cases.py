@@ -17,16 +17,11 @@ from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.experiment import Experiment, Setting
 from mplearn.checking.judging import budgets
 from mplearn.checking.report import InterfaceError
-from mplearn.checking.running.held_memory import held_bytes
+from mplearn.checking.running.memory import held_bytes
 from mplearn.checking.running.ranks import Observation, Trial
-from mplearn.course.exercise import (
-    ELEMENT,
-    GROUPS,
-    largest_share,
-    random_tensor,
-    ring_all_reduce_bytes,
-)
+from mplearn.course.exercise import ELEMENT, GROUPS, random_tensor
 from mplearn.course.exercises import off_limits
+from mplearn.course.exercises.costs import largest_share, ring_all_reduce_bytes
 from mplearn.parallel.shards import IGNORE_INDEX
 from mplearn.tracing import Trace
 
@@ -82,11 +77,9 @@ def mean_cases(answer: Any, setting: Setting) -> Iterator[Case]:
         )
         for members in groups:
             allowed = ring_all_reduce_bytes(elements + 2, len(members))
-            case = experiment.run(members, setting, Budget())
-            case = _as_one_phase(case, Budget(step_bytes=allowed, step_calls=3))
-            if counted is gaps:
-                case = replace(case, label=f"{case.label} with unequal microbatches, {PADDED}")
-            yield case
+            detail = f" with unequal microbatches, {PADDED}" if counted is gaps else ""
+            case = experiment.run(members, setting, Budget(), detail)
+            yield _as_one_phase(case, Budget(step_bytes=allowed, step_calls=3))
 
 
 def _as_one_phase(case: Case, budget: Budget) -> Case:
@@ -164,10 +157,10 @@ def optimizer_cases(answer: Any, setting: Setting) -> Iterator[Case]:
                 step_bytes=2 * (n - 1) * sum(shares) * ELEMENT,
                 step_calls=2,
             )
-            case = experiment.run(members, _Weighing(**vars(setting)), budget)
+            case = experiment.run(members, _Weighing(**vars(setting)), budget, f" with {name}")
             # The piece, its gradient and the moments; and Adam counts each tensor's steps.
             state = ((2 + moments) * sum(shares) + len(shares)) * ELEMENT
-            yield replace(_with_state(case, members, state), label=f"{case.label} with {name}")
+            yield _with_state(case, members, state)
 
 
 def _on_all_parameters(make: Callable[..., Any], model: nn.Module) -> Any:
@@ -185,16 +178,8 @@ def _with_state(case: Case, members: tuple[int, ...], limit: int) -> Case:
             "Give the inner optimizer only this rank's piece, as a copy: a slice keeps the whole "
             "vector alive. And keep no whole buffer from one step to the next."
         )
-        findings.append(
-            Finding(
-                "too_much_memory",
-                STATE,
-                over,
-                f"a rank holds {held}.",
-                advice,
-                cause="holds_more_than_its_shard",
-            )
-        )
+        said, cause = f"a rank holds {held}.", "holds_more_than_its_shard"
+        findings.append(Finding("too_much_memory", STATE, over, said, advice, cause=cause))
     return replace(
         case,
         findings=findings,

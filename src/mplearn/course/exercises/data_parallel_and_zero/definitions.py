@@ -8,14 +8,7 @@ from mplearn.checking import Case, Finding
 from mplearn.checking.judging.budgets import PEAK
 from mplearn.course.advice import Advice, Fix, raised
 from mplearn.course.exercise import Exercise
-from mplearn.course.exercises.data_parallel_and_zero.cases import (
-    PADDED,
-    mean_cases,
-    optimizer_cases,
-    zero3_cases,
-)
-
-_LESSON = "12_data_parallel_and_zero"
+from mplearn.course.exercises.data_parallel_and_zero import cases
 
 
 def _mean_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
@@ -24,13 +17,13 @@ def _mean_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
             f"{lead.advice}\nLet the microbatches' gradients add up in `.grad`, and then sum them "
             "over the ranks once, all in one bucket."
         )
-    if raised(lead, "NoneType") and PADDED in case.label:
+    if raised(lead, "NoneType") and cases.PADDED in case.label:
         yield Fix(
             "A rank that runs no backward has `.grad` None, and must still take part in the sum. "
             "Let it contribute zeros.",
             cause="missing_gradient_not_zero_filled",
         )
-    if lead.tensor == "output" and PADDED in case.label:
+    if lead.tensor == "output" and cases.PADDED in case.label:
         yield Advice(
             "Here some microbatches have no token that counts. Their mean is 0/0, which is NaN, and "
             "NaN times a weight of 0 is still NaN. Work with sums, or leave those microbatches out.",
@@ -92,9 +85,8 @@ def _zero3_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
 EXERCISES = [
     Exercise(
         id="mean_over_replicas",
-        lesson=_LESSON,
         answer_name="backward_on_batch",
-        cases=mean_cases,
+        cases=cases.mean_cases,
         advisers=[_mean_mistake],
         hints=(
             "The loss is the sum of every counted token's loss, over their number. Which of the two "
@@ -108,9 +100,8 @@ EXERCISES = [
     ),
     Exercise(
         id="sharded_optimizer",
-        lesson=_LESSON,
         answer_name="FlatShardedOptimizer",
-        cases=optimizer_cases,
+        cases=cases.optimizer_cases,
         advisers=[_optimizer_mistake],
         hints=(
             "The inner optimizer treats each element on its own, so it does not care which "
@@ -124,9 +115,8 @@ EXERCISES = [
     ),
     Exercise(
         id="zero3_linear",
-        lesson=_LESSON,
         answer_name="Zero3Linear",
-        cases=zero3_cases,
+        cases=cases.zero3_cases,
         advisers=[_zero3_mistake],
         hints=(
             "Start with lesson 03's `all_gather` and `F.linear`, and read the report. What does "

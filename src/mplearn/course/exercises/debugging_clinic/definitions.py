@@ -14,25 +14,16 @@ from mplearn.checking import Budget, Case, Finding, OnRank
 from mplearn.checking.comparing import Experiment, Setting
 from mplearn.checking.report import Explanation
 from mplearn.course.advice import Advice, used_a_calls_result
-from mplearn.course.exercise import (
-    ELEMENT,
-    GROUPS,
-    Exercise,
-    FunctionCase,
-    largest_share,
-    random_tensor,
-    ring_all_reduce_bytes,
-)
+from mplearn.course.exercise import ELEMENT, GROUPS, Exercise, FunctionCase, random_tensor
 from mplearn.course.exercises import off_limits
-from mplearn.course.exercises.debugging_clinic import patients
-from mplearn.course.exercises.debugging_clinic.models import (
-    FusedSwiGLU,
-    GatherThenLinear,
-    LayersWithLoss,
-    LoadedStage,
+from mplearn.course.exercises.costs import (
+    all_gather_bytes,
+    largest_share,
+    ring_all_reduce_bytes,
+    tp_budget,
 )
+from mplearn.course.exercises.debugging_clinic import models
 
-_LESSON = "16_debugging_clinic"
 _TOKENS, _FEATURES = 7, 5
 _ROWS, _BATCH = (13, 6, 9, 16), 4  # by member, and the batch in `column_means`
 _LAYERS, _LR = 7, 0.01
@@ -82,14 +73,13 @@ def _gather_features(answer: Any, setting: Setting) -> Iterator[Case]:
     size = 13
     experiment = Experiment(
         nn.Linear(size, _FEATURES),
-        lambda full, group: GatherThenLinear(answer, full, group),
+        lambda full, group: models.GatherThenLinear(answer, full, group),
         random_tensor(_TOKENS, size, setting=setting),
         input=Shard(-1),
         off_limits=off_limits.COLLECTIVES,
     )
     for members in GROUPS:
-        n = len(members)
-        gathered = (n - 1) * _TOKENS * largest_share(size, n) * ELEMENT
+        gathered = all_gather_bytes(size, _TOKENS, len(members))
         yield experiment.run(members, setting, Budget(forward_bytes=gathered, backward_bytes=0))
 
 
@@ -98,13 +88,9 @@ def _swiglu(answer: Any, setting: Setting) -> Iterator[Case]:
     # The code as it is handed out runs only where the ranks divide the hidden width.
     for members, hidden in zip(GROUPS, (12, 13, 14, 13)):
         n = len(members)
-        budget = Budget(
-            forward_bytes=ring_all_reduce_bytes(x.numel(), n),
-            backward_bytes=ring_all_reduce_bytes(x.numel(), n),
-            parameter_bytes=3 * _FEATURES * largest_share(hidden, n) * ELEMENT,
-        )
+        budget = tp_budget(n, x.numel(), x.numel(), 3 * _FEATURES * largest_share(hidden, n))
         experiment = Experiment(
-            FusedSwiGLU(_FEATURES, hidden), answer, x, off_limits=off_limits.LAYERS
+            models.FusedSwiGLU(_FEATURES, hidden), answer, x, off_limits=off_limits.LAYERS
         )
         yield experiment.run(members, setting, budget)
 
@@ -112,8 +98,8 @@ def _swiglu(answer: Any, setting: Setting) -> Iterator[Case]:
 def _load_stage(answer: Any, setting: Setting) -> Iterator[Case]:
     x = random_tensor(_TOKENS, _FEATURES, setting=setting)
     experiment = Experiment(
-        LayersWithLoss(*(nn.Linear(_FEATURES, _FEATURES) for _ in range(_LAYERS))),
-        lambda full, group: LoadedStage(answer, full, group),
+        models.LayersWithLoss(*(nn.Linear(_FEATURES, _FEATURES) for _ in range(_LAYERS))),
+        lambda full, group: models.LoadedStage(answer, full, group),
         x,
         input=OnRank(0),
         output=OnRank(-1),
@@ -161,18 +147,9 @@ def _sharded_sgd(answer: Any, setting: Setting) -> Iterator[Case]:
         yield experiment.run(members, setting, budget)
 
 
-def _repair(number: int, name: str, cases: Any, broken: str, *hints: str, **more: Any) -> Exercise:
-    first, second, third = hints
-    return Exercise(
-        id=f"clinic_{number}",
-        lesson=_LESSON,
-        answer_name=name,
-        cases=cases,
-        broken=broken,
-        is_blind=True,
-        hints=(first, second, third),
-        **more,
-    )
+def _repair(number: int, name: str, cases: Any, *hints: Any, **more: Any) -> Exercise:
+    more |= {"cases": cases, "hints": hints}
+    return Exercise(id=f"clinic_{number}", answer_name=name, is_blind=True, **more)
 
 
 EXERCISES = [
@@ -180,7 +157,6 @@ EXERCISES = [
         1,
         "column_means",
         _column_means,
-        patients.COLUMN_MEANS,
         "Run it with `mplearn.run` on 2 ranks, with inputs as unlike as the statement allows.",
         "Count the collectives that each rank makes. What does that count depend on?",
         "Every rank must make the same calls, however many rows it has. Add up your own batches "
@@ -191,7 +167,6 @@ EXERCISES = [
         2,
         "average",
         _average,
-        patients.AVERAGE,
         "Run it with `mplearn.run`, and read all that comes back, not only the results.",
         "Between an asynchronous call and its `wait()`, who owns the buffer?",
         "Touch a bucket only before its all-reduce starts, or after the wait for it. Every handle "
@@ -202,7 +177,6 @@ EXERCISES = [
         3,
         "gather_features",
         _gather_features,
-        patients.GATHER_FEATURES,
         "What is too tidy about the test that it passed? Make each such thing awkward, and compare "
         "with one device.",
         "Forward is right. For 13 features on 3 ranks, write down where each piece starts.",
@@ -212,7 +186,6 @@ EXERCISES = [
         4,
         "ShardedSwiGLU",
         _swiglu,
-        patients.SWIGLU,
         "Shrink it to 2 ranks and 2 hidden features, and find the first tensor that differs.",
         "Which rows of `gate_up` does rank 0 hold, and which of them does it take for the gate?",
         "Cut the matrix into its gate half and its up half. Take this rank's shard of each, and "
@@ -222,7 +195,6 @@ EXERCISES = [
         5,
         "load_stage",
         _load_stage,
-        patients.LOAD_STAGE,
         "Give it a tiny checkpoint with numbers that you can recognise, and print what comes back.",
         "Print the keys of `stage.state_dict()` on each rank, beside the checkpoint's.",
         "Find the number of this rank's first layer in the whole model. Then either name the "
@@ -233,7 +205,6 @@ EXERCISES = [
         6,
         "ShardedSGD",
         _sharded_sgd,
-        patients.SHARDED_SGD,
         "What did its test stop short of? Compare with `torch.optim.SGD` on one device.",
         "Step 1 is right and step 2 is not. What must step 1 leave behind for step 2?",
         "`master = ...` gives a local name to a new tensor, and `self.masters` keeps the old one. "

@@ -112,15 +112,11 @@ def tied_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
     if not lead.tensor.endswith("embedding.weight.grad"):
         return
     if lead.kind == "scaled_gradient" and len(case.parameter_bytes) == 1:
-        yield Advice(
-            "On one rank there is one parameter, and autograd has added both terms already.",
-            cause="extra_all_reduce",
-        )
+        advice = "On one rank there is one parameter, and autograd has added both terms already."
+        yield Advice(advice, cause="extra_all_reduce")
     if lead.kind == "scaled_gradient":
-        yield Advice(
-            "A parameter that is used twice gets the sum of the two terms, not their mean.",
-            cause="mean_instead_of_sum",
-        )
+        advice = "A parameter that is used twice gets the sum of the two terms, not their mean."
+        yield Advice(advice, cause="mean_instead_of_sum")
     if lead.kind == "wrong_gradient" and len(lead.ranks) == 1:
         yield Advice(
             "One copy has the sum and the other does not, so a step would part them. Each must "

@@ -16,23 +16,13 @@ from mplearn.checking.comparing import Experiment, Setting, members_of
 from mplearn.checking.report import InterfaceError
 from mplearn.course.exercise import ELEMENT, GROUPS, Exercise, attempt
 from mplearn.course.exercises import off_limits
-from mplearn.course.exercises.gpipe_and_1f1b import advice
-from mplearn.course.exercises.gpipe_and_1f1b.models import (
-    VOCAB,
-    WIDTH,
-    OnThisRank,
-    StageActions,
-    StagedModel,
-    Weighting,
-    finish,
-    in_gpipe_order,
-)
+from mplearn.course.exercises.gpipe_and_1f1b import advice, models
+from mplearn.course.exercises.gpipe_and_1f1b.models import OnThisRank, StageActions, Weighting
 from mplearn.course.exercises.gpipe_and_1f1b.order import HELD, ORDER, ObservedOrder
 from mplearn.launch import device
 from mplearn.parallel.shards import IGNORE_INDEX
 from mplearn.wording import format_list
 
-_LESSON = "08_gpipe_and_1f1b"
 _SEQUENCE = 6
 
 
@@ -50,7 +40,7 @@ class _PipelineCase:
     def values(self, weighting: Weighting | None = None, **limits: Any) -> Case:
         p, m = len(self.members), len(self.sizes)
         experiment = Experiment(
-            StagedModel(p, self.sizes, self.after_backward is not None, weighting),
+            models.StagedModel(p, self.sizes, self.after_backward is not None, weighting),
             OnThisRank,
             self._batch(),
             input=[OnRank(0), OnRank(p - 1)],
@@ -85,7 +75,7 @@ class _PipelineCase:
 
     def _logged(self, group: dist.ProcessGroup) -> list[tuple[str, int]]:
         torch.set_default_dtype(torch.float64)
-        here = OnThisRank(StagedModel(len(self.members), self.sizes).to(device()), group)
+        here = OnThisRank(models.StagedModel(len(self.members), self.sizes).to(device()), group)
         here.stage.log = []
         tokens, targets = (part.to(device()) for part in self._batch())
         self.step(here, tokens if here.is_first else None, targets if here.is_last else None)
@@ -94,7 +84,9 @@ class _PipelineCase:
     def _batch(self) -> tuple[Tensor, Tensor]:
         shape = (sum(self.sizes), _SEQUENCE) if self.lengths else (sum(self.sizes),)
         generator = torch.Generator().manual_seed(self.setting.seed + 1)
-        tokens, targets = (torch.randint(VOCAB, shape, generator=generator) for _ in range(2))
+        tokens, targets = (
+            torch.randint(models.VOCAB, shape, generator=generator) for _ in range(2)
+        )
         for row, length in enumerate(self.lengths):
             targets[row, length:] = IGNORE_INDEX
         return tokens, targets
@@ -119,7 +111,7 @@ def _gpipe_step(answer: Any, setting: Setting) -> Iterator[Case]:
 def _ordered_by(answer: Any, here: OnThisRank, x: Any, targets: Any) -> Tensor | None:
     worker = StageActions(here, x, targets)
     answer(worker, here.rank, here.ranks, len(here.sizes))
-    return finish(worker)
+    return models.finish(worker)
 
 
 def _one_f_one_b_order(answer: Any, setting: Setting) -> Iterator[Case]:
@@ -130,7 +122,7 @@ def _one_f_one_b_order(answer: Any, setting: Setting) -> Iterator[Case]:
 
 
 def _plain_gpipe(here: OnThisRank, x: Any, targets: Any) -> Tensor | None:
-    return in_gpipe_order(StageActions(here, x, targets), len(here.sizes))
+    return models.in_gpipe_order(StageActions(here, x, targets), len(here.sizes))
 
 
 def _after_backward(answer: Any, here: OnThisRank) -> None:
@@ -143,7 +135,7 @@ def _tied_embeddings(answer: Any, setting: Setting) -> Iterator[Case]:
         job = _PipelineCase(
             _plain_gpipe, members, [5, 4], setting, (), partial(_after_backward, answer)
         )
-        yield job.values(backward_bytes=VOCAB * WIDTH * ELEMENT)
+        yield job.values(backward_bytes=models.VOCAB * models.WIDTH * ELEMENT)
 
 
 def _weighted_by(answer: Any, here: OnThisRank, x: Any, targets: Any) -> Tensor | None:
@@ -153,7 +145,9 @@ def _weighted_by(answer: Any, here: OnThisRank, x: Any, targets: Any) -> Tensor 
             raise InterfaceError(f"Return a scalar that backward can start from, not {loss!r:.60}.")
         return loss
 
-    return in_gpipe_order(StageActions(here, x, targets, (_SEQUENCE,), share), len(here.sizes))
+    return models.in_gpipe_order(
+        StageActions(here, x, targets, (_SEQUENCE,), share), len(here.sizes)
+    )
 
 
 def _repair_loss_scale(answer: Any, setting: Setting) -> Iterator[Case]:
@@ -166,16 +160,9 @@ def _repair_loss_scale(answer: Any, setting: Setting) -> Iterator[Case]:
         yield advice.with_its_weighting(job.values(), job.values)
 
 
-_BROKEN_SHARE = """\
-def loss_share(logits, targets, i):
-    mean = F.cross_entropy(logits.flatten(0, 1), targets[i].flatten())
-    weight = targets[i].numel() / sum(part.numel() for part in targets)
-    return weight * mean"""
-
 EXERCISES = [
     Exercise(
         id="gpipe_step",
-        lesson=_LESSON,
         answer_name="gpipe_step",
         cases=_gpipe_step,
         advisers=[
@@ -195,7 +182,6 @@ EXERCISES = [
     ),
     Exercise(
         id="one_f_one_b_order",
-        lesson=_LESSON,
         answer_name="one_f_one_b",
         cases=_one_f_one_b_order,
         advisers=[
@@ -216,7 +202,6 @@ EXERCISES = [
     ),
     Exercise(
         id="tied_embeddings",
-        lesson=_LESSON,
         answer_name="sum_tied_gradients",
         cases=_tied_embeddings,
         advisers=[
@@ -234,11 +219,9 @@ EXERCISES = [
     ),
     Exercise(
         id="repair_loss_scale",
-        lesson=_LESSON,
         answer_name="loss_share",
         cases=_repair_loss_scale,
         advisers=[advice.empty_microbatch],
-        broken=_BROKEN_SHARE,
         hints=(
             "It is right for microbatches of any sizes, as long as all the sequences are full. Try "
             "a batch with some short ones.",

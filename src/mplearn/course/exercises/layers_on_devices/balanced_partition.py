@@ -21,7 +21,7 @@ from mplearn.wording import count
 _LARGE_BLOCKS, _LARGE_STAGES = 60, 8
 
 
-class Blocks(NamedTuple):
+class PartitionProblem(NamedTuple):
     times: list[int]
     sizes: list[int]
     stages: int
@@ -61,31 +61,33 @@ def cases(answer: Any, setting: Setting) -> Iterator[Case]:
         yield Case(label, findings, ["cuts"] if tried.results else [])
 
 
-def _ask(answer: Any, problems: Sequence[Blocks], _group: object) -> list[Any]:
+def _ask(answer: Any, problems: Sequence[PartitionProblem], _group: object) -> list[Any]:
     results = (answer(list(times), list(sizes), *limits) for times, sizes, *limits in problems)
     return [list(counts) if isinstance(counts, Iterator) else counts for counts in results]
 
 
-def _problems(generator: random.Random) -> dict[str, list[Blocks]]:
-    def drawn(blocks: int, stages: int, slack: float) -> Blocks:
+def _problems(generator: random.Random) -> dict[str, list[PartitionProblem]]:
+    def drawn(blocks: int, stages: int, slack: float) -> PartitionProblem:
         times, sizes = ([generator.randint(low, 9) for _ in range(blocks)] for low in (0, 1))
-        return Blocks(times, sizes, stages, math.ceil(slack * sum(sizes) / stages))
+        return PartitionProblem(times, sizes, stages, math.ceil(slack * sum(sizes) / stages))
 
-    def some(slack: float) -> list[Blocks]:
+    def some(slack: float) -> list[PartitionProblem]:
         return [drawn(blocks, stages, slack) for blocks in range(5, 11) for stages in (2, 3, 4)]
 
     encoder = [0, 2, 2, 2, 2, 2, 2, 0], [16, 3, 3, 3, 3, 3, 3, 1]
     return {
         "ample memory": [
-            Blocks([0, 2, 2, 2, 2, 2, 2, 5], [1] * 8, 3, 100),
-            Blocks([9, 1, 1, 1], [1] * 4, 3, 100),  # two stages would be as quick as three
-            Blocks([1, 1, 1, 9], [1] * 4, 4, 100),
-            Blocks([3, 0, 4], [1] * 3, 1, 100),
+            PartitionProblem([0, 2, 2, 2, 2, 2, 2, 5], [1] * 8, 3, 100),
+            PartitionProblem(
+                [9, 1, 1, 1], [1] * 4, 3, 100
+            ),  # two stages would be as quick as three
+            PartitionProblem([1, 1, 1, 9], [1] * 4, 4, 100),
+            PartitionProblem([3, 0, 4], [1] * 3, 1, 100),
             *some(slack=4),
         ],
         "tight memory": [
-            *(Blocks(*encoder, 3, capacity) for capacity in (20, 19, 16, 15)),
-            Blocks([1] * 4, [3] * 4, 3, 5),  # every block fits, and so does the total
+            *(PartitionProblem(*encoder, 3, capacity) for capacity in (20, 19, 16, 15)),
+            PartitionProblem([1] * 4, [3] * 4, 3, 5),  # every block fits, and so does the total
             *some(slack=1.3),
             *some(slack=1.1),
         ],
@@ -93,7 +95,7 @@ def _problems(generator: random.Random) -> dict[str, list[Blocks]]:
     }
 
 
-def _judge(problem: Blocks, counts: Any) -> Finding | None:
+def _judge(problem: PartitionProblem, counts: Any) -> Finding | None:
     def wrong(evidence: str, advice: str, kind: str = "wrong_output", *, cause: str) -> Finding:
         given = f"Given {problem}, you returned {counts!r:.80}."
         return Finding(kind, "cuts", (), evidence, f"{given}\n{advice}", cause=cause)
@@ -117,36 +119,29 @@ def _judge(problem: Blocks, counts: Any) -> Finding | None:
         advice = (
             "Return how many blocks each stage has, not where the cuts are, the last stage too."
         )
-        return wrong(
-            f"the counts must add up to {blocks}.",
-            advice,
-            "interface",
-            cause="partition_wrong_total",
-        )
+        said = f"the counts must add up to {blocks}."
+        return wrong(said, advice, "interface", cause="partition_wrong_total")
     if len(counts) > problem.stages:
         advice = "There are no more devices than `stages`. If the blocks need more, return None."
-        return wrong(
-            f"{len(counts)} stages, not {problem.stages}.", advice, cause="wrong_stage_count"
-        )
+        said = f"{len(counts)} stages, not {problem.stages}."
+        return wrong(said, advice, cause="wrong_stage_count")
     if len(counts) < problem.stages or 0 in counts:
         advice = (
             "Every stage needs a block. Filling each to the brim can leave none for the last: "
             "cutting a stage in two never makes anything slower or larger."
         )
         used = sum(map(bool, counts))
-        return wrong(
-            f"{count(used, 'stage')} with blocks, not {problem.stages}.",
-            advice,
-            cause="wrong_stage_count",
-        )
+        said = f"{count(used, 'stage')} with blocks, not {problem.stages}."
+        return wrong(said, advice, cause="wrong_stage_count")
 
     sizes, slowest = _totals(problem.sizes, counts), max(_totals(problem.times, counts))
     if max(sizes) > problem.capacity:
         evidence = f"stage {sizes.index(max(sizes))} holds {max(sizes)}, over {problem.capacity}."
+        cause = "partition_over_capacity"
         advice = "Memory is a limit, not a cost: slower cuts that fit beat quicker ones that don't."
         if best == math.inf:
-            advice = "No cuts fit here, so the answer is None."
-        return wrong(evidence, advice, "too_much_memory", cause="partition_over_capacity")
+            cause, advice = "partition_infeasible", "No cuts fit here, so the answer is None."
+        return wrong(evidence, advice, "too_much_memory", cause=cause)
     if slowest > best:
         cause = "partition_unbalanced"
         advice = (
@@ -158,9 +153,8 @@ def _judge(problem: Blocks, counts: Any) -> Finding | None:
         ):
             cause = "capacity_off_by_one"
             advice = "The best cuts fill a stage's capacity exactly, which is allowed."
-        return wrong(
-            f"the slowest stage takes {slowest}, and {best:.0f} is possible.", advice, cause=cause
-        )
+        said = f"the slowest stage takes {slowest}, and {best:.0f} is possible."
+        return wrong(said, advice, cause=cause)
     return None
 
 

@@ -17,7 +17,6 @@ from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.layers_on_devices import balanced_partition
 from mplearn.parallel import shard_sizes
 
-_LESSON = "07_layers_on_devices"
 _BATCH, _SOURCE, _TARGET, _WIDTH, _LAYERS = 2, 5, 3, 7, 5
 _X, _CONTEXT = (_BATCH, _TARGET, _WIDTH), (_BATCH, _SOURCE, _WIDTH)
 _BOUNDARY_BYTES = _BATCH * (_TARGET + _SOURCE) * _WIDTH * ELEMENT
@@ -129,10 +128,8 @@ def _context_gradient(case: Case, lead: Finding) -> Iterator[Advice]:
         return
     verdict = "Every decoder layer is right, so x's gradient is. The fault is in context's."
     if not any(event.shape == _CONTEXT and event.kind == "recv" for event in case.trace[0]):
-        yield Advice(
-            f"{verdict} The first stage must receive a gradient for each tensor that it sent.",
-            cause="gradient_not_received",
-        )
+        advice = f"{verdict} The first stage must receive a gradient for each tensor that it sent."
+        yield Advice(advice, cause="gradient_not_received")
     yield Advice(
         f"{verdict} Every stage uses context, so its gradient is a sum with a term from each. A "
         "middle stage must send back its own term plus what it received, and the first stage must "
@@ -165,7 +162,6 @@ def _no_loss(case: Case, lead: Finding) -> Iterator[Advice]:
 EXERCISES = [
     Exercise(
         id="balanced_partition",
-        lesson=_LESSON,
         answer_name="balanced_partition",
         cases=balanced_partition.cases,
         advisers=[balanced_partition.too_slow],
@@ -181,7 +177,6 @@ EXERCISES = [
     ),
     Exercise(
         id="backward_across_stages",
-        lesson=_LESSON,
         answer_name="decoder_step",
         cases=_decoder_step,
         advisers=[_autograd_error, _context_gradient, _broken_chain, _no_loss],

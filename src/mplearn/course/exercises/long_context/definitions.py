@@ -16,28 +16,16 @@ from mplearn.checking import Budget, Case, Finding, Indexed
 from mplearn.checking.comparing import Experiment, Setting, members_of
 from mplearn.checking.report import Explanation, InterfaceError
 from mplearn.course.advice import Advice, Fix, is_unexplained
-from mplearn.course.exercise import (
-    ELEMENT,
-    GROUPS,
-    Exercise,
-    largest_share,
-    random_tensor,
-    ring_all_reduce_bytes,
-)
+from mplearn.course.exercise import ELEMENT, GROUPS, Exercise, random_tensor
 from mplearn.course.exercises import off_limits
-from mplearn.course.exercises.long_context.models import (
-    Calling,
-    CausalAttention,
-    NextTokenLoss,
-    ShardedLoss,
-)
+from mplearn.course.exercises.costs import largest_share, ring_all_reduce_bytes
+from mplearn.course.exercises.long_context import models
 from mplearn.course.exercises.long_context.softmax_summaries import merge_cases
 from mplearn.launch import device
 from mplearn.parallel.sequence import sequence_indices
 from mplearn.parallel.shards import IGNORE_INDEX
 from mplearn.wording import count
 
-_LESSON = "11_long_context"
 _THREE, _TWO, _FOUR, _SUBGROUP = GROUPS
 _BATCH = 2
 # On 4 ranks a ring's buffers are as large as all the keys. It takes a longer ring to tell them apart.
@@ -50,6 +38,27 @@ _NO_MASK = Explanation(
     "attention without a mask.",
     "A query may attend only to keys at or before its position.",
 )
+_TILED = Explanation(
+    "kv_heads_repeated_in_wrong_order",
+    "the copies of the key heads are in the wrong order.",
+    "Neighbouring query heads share a key head, so the copies must go 0, 0, 1, 1. `repeat` and `cat` "
+    "give 0, 1, 0, 1.",
+)
+_OWNER = "Compare this rank's positions with those of the block's owner, which changes."
+_ONE_MASK = Explanation("positions_restart", "every block gets the same triangular mask.", _OWNER)
+_CONTIGUOUS = Explanation(
+    "assumes_contiguous_shards", "the mask takes the pieces to be contiguous.", _OWNER
+)
+_NEXT = "The target at position i is the label at i + 1, and the last position has none."
+_WRONG_SHIFTS = {
+    "not at all": Explanation("labels_not_shifted", "the labels are not shifted.", _NEXT),
+    "with a wrap": Explanation("labels_wrapped", "the last token is given the first label.", _NEXT),
+    "after counting": Explanation(
+        "labels_counted_before_shift",
+        "the labels are counted before the shift.",
+        "No position predicts a sequence's first label. Count the shifted targets.",
+    ),
+}
 
 
 def _run(
@@ -61,8 +70,7 @@ def _run(
     detail: str = "",
 ) -> Case:
     """One case. A wrong output is named if it is the right one for a mistaken reference."""
-    case = experiment.run(members, setting, budget)
-    case = replace(case, label=case.label + detail)
+    case = experiment.run(members, setting, budget, detail)
     if not case.findings or case.findings[0].tensor != "output":
         return case
     lead, *others = case.findings
@@ -80,27 +88,18 @@ def _ulysses(answer: Any, setting: Setting) -> Iterator[Case]:
     for members, key_heads in (_THREE, 12), (_TWO, 6), (_THREE, 1), (_FOUR, 2), (_SUBGROUP, 3):
         n = len(members)
         experiment = Experiment(
-            CausalAttention(),
-            lambda _, group: Calling(answer, length, group),
+            models.CausalAttention(),
+            lambda _, group: models.Calling(answer, length, group),
             (whole[0], *whole[1:, :, :key_heads]),
             input=Shard(2),
             output=Shard(2),
-            off_limits=off_limits.CONTEXT_PARALLEL,
+            off_limits=off_limits.ULYSSES,
         )
         one_head = _BATCH * largest_share(length, n) * width * ELEMENT
         sent = (n - 1) / n * 2 * (heads + max(key_heads, n)) * one_head
-        suspects = {_NO_MASK: CausalAttention(causal=False)}
+        suspects = {_NO_MASK: models.CausalAttention(causal=False)}
         if 1 < key_heads < n:
-            advice = (
-                "Neighbouring query heads share a key head, so the copies must go 0, 0, 1, 1. "
-                "`repeat` and `cat` give 0, 1, 0, 1."
-            )
-            mistake = Explanation(
-                "kv_heads_repeated_in_wrong_order",
-                "the copies of the key heads are in the wrong order.",
-                advice,
-            )
-            suspects[mistake] = CausalAttention(tiles=n // key_heads)
+            suspects[_TILED] = models.CausalAttention(tiles=n // key_heads)
         budget = Budget(forward_bytes=sent, backward_bytes=sent)
         detail = f" with {count(key_heads, 'key head')}"
         yield _run(experiment, members, setting, budget, suspects, detail)
@@ -108,21 +107,16 @@ def _ulysses(answer: Any, setting: Setting) -> Iterator[Case]:
 
 def _ulysses_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
     if lead.kind == "too_much_communication" and any(case.trace.select(kind="all_gather")):
-        yield Advice(
-            f"{lead.advice}\nNothing needs to be gathered: a rank needs only its own heads.",
-            cause="needless_all_gather",
-        )
+        advice = f"{lead.advice}\nNothing needs to be gathered: a rank needs only its own heads."
+        yield Advice(advice, cause="needless_all_gather")
     if lead.kind == "too_much_communication":
-        yield Advice(
-            f"{lead.advice}\nCopy key heads only if there are fewer than ranks, and only to n."
-        )
+        advice = f"{lead.advice}\nCopy key heads only if there are fewer than ranks, and only to n."
+        yield Advice(advice)
     if lead.kind == "missing_gradient":
         yield Advice("Autograd does not see a raw `dist.all_to_all_single`. Use `AllToAll.apply`.")
     if lead.kind in ("exception", "mismatch") and "with 1 key head" in case.label:
-        yield Fix(
-            "There are fewer key heads than ranks. Make a copy for each rank.",
-            cause="too_few_kv_heads",
-        )
+        fix = "There are fewer key heads than ranks. Make a copy for each rank."
+        yield Fix(fix, cause="too_few_kv_heads")
     if lead.tensor == "output" and (lead.kind == "wrong_slice" or is_unexplained(lead)):
         yield Advice(
             "If the shape is right, the order may not be. The all-to-all cuts and joins along "
@@ -136,7 +130,7 @@ def _ring_module(answer: Any, length: int, zigzag: bool, _full: nn.Module, group
         raise InterfaceError("Pass the class, a torch.autograd.Function, and not its `apply`.")
     n = group.size()
     positions = [sequence_indices(length, rank, n, zigzag).to(device()) for rank in range(n)]
-    return Calling(answer.apply, positions, group)
+    return models.Calling(answer.apply, positions, group)
 
 
 def _ring(answer: Any, setting: Setting) -> Iterator[Case]:
@@ -152,7 +146,7 @@ def _ring(answer: Any, setting: Setting) -> Iterator[Case]:
         n = len(members)
         layout = Indexed(2, partial(sequence_indices, zigzag=zigzag))
         experiment = Experiment(
-            CausalAttention(),
+            models.CausalAttention(),
             partial(_ring_module, answer, length, zigzag),
             tuple(random_tensor(3, _BATCH, heads, length, width, setting=setting)),
             input=layout,
@@ -167,18 +161,10 @@ def _ring(answer: Any, setting: Setting) -> Iterator[Case]:
         pieces = [sequence_indices(length, rank, n, zigzag) for rank in range(n)]
         back = torch.cat(pieces).argsort()
         local = torch.cat([torch.arange(len(tokens)) for tokens in pieces])[back]
-        advice = "Compare this rank's positions with those of the block's owner, which changes."
-        suspects = {
-            _NO_MASK: CausalAttention(causal=False),
-            Explanation(
-                "positions_restart", "every block gets the same triangular mask.", advice
-            ): CausalAttention(places=local),
-        }
+        suspects = {_NO_MASK: models.CausalAttention(causal=False)}
+        suspects[_ONE_MASK] = models.CausalAttention(places=local)
         if zigzag:
-            mistake = Explanation(
-                "assumes_contiguous_shards", "the mask takes the pieces to be contiguous.", advice
-            )
-            suspects[mistake] = CausalAttention(places=back)
+            suspects[_CONTIGUOUS] = models.CausalAttention(places=back)
         yield _run(experiment, members, setting, budget, suspects, detail)
 
 
@@ -215,10 +201,10 @@ def _shift_then_shard(answer: Any, setting: Setting) -> Iterator[Case]:
         tokens = torch.randint(vocab, (3, length), generator=generator)
         labels = tokens.clone()
         labels[1, :5] = labels[2, :2] = labels[2, -4:] = IGNORE_INDEX  # two prompts, and padding
-        reference = partial(NextTokenLoss, vocab, length, width)
+        reference = partial(models.NextTokenLoss, vocab, length, width)
         experiment = Experiment(
             reference(),
-            partial(ShardedLoss, answer),
+            partial(models.ShardedLoss, answer),
             (tokens, labels),
             after_backward=methodcaller("sum_gradients"),
             off_limits=off_limits.LAYERS,
@@ -228,35 +214,19 @@ def _shift_then_shard(answer: Any, setting: Setting) -> Iterator[Case]:
             forward_bytes=ring_all_reduce_bytes(2, len(members)),
             backward_bytes=ring_all_reduce_bytes(parameters, len(members)),
         )
-        advice = "The target at position i is the label at i + 1, and the last position has none."
-        suspects = {
-            Explanation("labels_not_shifted", "the labels are not shifted.", advice): reference(
-                "not at all"
-            ),
-            Explanation(
-                "labels_wrapped_around", "the last token is given the first label.", advice
-            ): reference("with a wrap"),
-            Explanation(
-                "labels_counted_before_shift",
-                "the labels are counted before the shift.",
-                "No position predicts a sequence's first label. Count the shifted targets.",
-            ): reference("after counting"),
-        }
+        suspects = {mistake: reference(shift) for shift, mistake in _WRONG_SHIFTS.items()}
         yield _run(experiment, members, setting, budget, suspects)
 
 
 def _never_summed(case: Case, lead: Finding) -> Iterator[Advice]:
     if lead.tensor == "output" and not any(case.trace.select(phase="forward")):
-        yield Advice(
-            "Forward sends nothing, so a rank knows only its own tokens' loss. Sum the terms.",
-            cause="output_not_summed",
-        )
+        advice = "Forward sends nothing, so a rank knows only its own tokens' loss. Sum the terms."
+        yield Advice(advice, cause="output_not_summed")
 
 
 EXERCISES = [
     Exercise(
         id="ulysses",
-        lesson=_LESSON,
         answer_name="ulysses",
         cases=_ulysses,
         advisers=[_ulysses_mistake],
@@ -273,7 +243,6 @@ EXERCISES = [
     ),
     Exercise(
         id="merge_softmax",
-        lesson=_LESSON,
         answer_name="merge_summaries",
         cases=merge_cases,
         hints=(
@@ -287,7 +256,6 @@ EXERCISES = [
     ),
     Exercise(
         id="ring_attention",
-        lesson=_LESSON,
         answer_name="CausalRing",
         cases=_ring,
         advisers=[_ring_mistake],
@@ -303,7 +271,6 @@ EXERCISES = [
     ),
     Exercise(
         id="shift_then_shard",
-        lesson=_LESSON,
         answer_name="sharded_loss",
         cases=_shift_then_shard,
         advisers=[_never_summed],

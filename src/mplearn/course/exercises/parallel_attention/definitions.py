@@ -11,21 +11,14 @@ import torch
 from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Experiment, Setting
 from mplearn.course.advice import Advice, Fix, is_unexplained
-from mplearn.course.exercise import (
-    ELEMENT,
-    GROUPS,
-    Exercise,
-    largest_share,
-    random_tensor,
-    ring_all_reduce_bytes,
-)
+from mplearn.course.exercise import GROUPS, Exercise, random_tensor
 from mplearn.course.exercises import off_limits
+from mplearn.course.exercises.costs import largest_share, tp_budget
 from mplearn.course.exercises.parallel_attention.dropout_probe import INNER_P, OUTER_P, probe
 from mplearn.course.exercises.parallel_attention.fused_layouts import load_fused_qkv
 from mplearn.course.exercises.parallel_attention.models import DropoutMLP, SeparateAttention
 from mplearn.models import make_masks
 
-_LESSON = "05_parallel_attention"
 _DOCUMENTS = [[1, 1, 0, 1, 1], [1, 1, 1, 0, 1]]  # 0 ends a document, so the mask is not just causal
 _BATCH, _SEQUENCE = len(_DOCUMENTS), len(_DOCUMENTS[0])
 _TOKENS = _BATCH * _SEQUENCE
@@ -48,9 +41,8 @@ def _uneven_heads(case: Case, lead: Finding) -> Iterator[Advice]:
             "numbers of them. `take_shard` on the features cuts through a head: cut whole heads."
         )
     if lead.kind == "unowned_parameter":
-        yield Advice(
-            f"{lead.advice}\nThere are {sizes}. `heads // n` for each rank leaves some out."
-        )
+        advice = f"{lead.advice}\nThere are {sizes}. `heads // n` for each rank leaves some out."
+        yield Advice(advice)
     if lead.kind == "wrong_output" and is_unexplained(lead):
         yield Advice(
             f"There are {sizes}. Check that each rank has whole heads of that width, the same ones "
@@ -109,11 +101,8 @@ def _attention_case(
 
 def _pair_budget(ranks: int, parameters: int, more_in_backward: int = 0) -> Budget:
     """One all-reduce of x's size each way. The row layer's bias comes on top of `parameters`."""
-    return Budget(
-        forward_bytes=ring_all_reduce_bytes(_TOKENS * _FEATURES, ranks),
-        backward_bytes=ring_all_reduce_bytes(_TOKENS * _FEATURES + more_in_backward, ranks),
-        parameter_bytes=(parameters + _FEATURES) * ELEMENT,
-    )
+    x = _TOKENS * _FEATURES
+    return tp_budget(ranks, x, x + more_in_backward, parameters + _FEATURES)
 
 
 def _attention_by_heads(answer: Any, setting: Setting) -> Iterator[Case]:
@@ -149,23 +138,9 @@ def _repair_dropout(answer: Any, setting: Setting) -> Iterator[Case]:
         yield case
 
 
-_BROKEN_DROPOUT = """\
-class ParallelDropoutMLP(nn.Module):
-    def __init__(self, mlp, group):
-        super().__init__()
-        self.up = ColumnParallelLinear.from_linear(mlp.up, group=group)
-        self.down = RowParallelLinear.from_linear(mlp.down, group=group)
-        stream = RandomStream(1234)
-        self.inner = StreamDropout(mlp.inner.p, stream)
-        self.outer = StreamDropout(mlp.outer.p, stream)
-
-    def forward(self, x):
-        return self.outer(self.down(self.inner(F.gelu(self.up(x)))))"""
-
 EXERCISES = [
     Exercise(
         id="attention_by_heads",
-        lesson=_LESSON,
         answer_name="AttentionByHeads",
         cases=_attention_by_heads,
         advisers=[_uneven_heads, _a_sum_for_each_branch],
@@ -181,7 +156,6 @@ EXERCISES = [
     ),
     Exercise(
         id="load_fused_qkv",
-        lesson=_LESSON,
         answer_name="load_qkv",
         cases=load_fused_qkv,
         hints=(
@@ -196,7 +170,6 @@ EXERCISES = [
     ),
     Exercise(
         id="grouped_query_attention",
-        lesson=_LESSON,
         answer_name="GroupedAttention",
         cases=_grouped_query_attention,
         advisers=[_shared_key_heads, _a_sum_for_each_branch],
@@ -212,10 +185,8 @@ EXERCISES = [
     ),
     Exercise(
         id="repair_dropout",
-        lesson=_LESSON,
         answer_name="ParallelDropoutMLP",
         cases=_repair_dropout,
-        broken=_BROKEN_DROPOUT,
         hints=(
             "For each of the two dropouts, ask whether its input is replicated or sharded.",
             "Streams with equal keys give equal masks. On one device, would hidden feature 0 always "

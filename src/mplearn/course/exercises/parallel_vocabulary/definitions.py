@@ -14,25 +14,12 @@ from torch import Tensor
 from mplearn.checking import Budget, Case, Finding, Indexed
 from mplearn.checking.comparing import Experiment, Setting
 from mplearn.course.advice import Advice, Fix, raised, used_a_calls_result
-from mplearn.course.exercise import (
-    ELEMENT,
-    GROUPS,
-    Exercise,
-    largest_share,
-    random_tensor,
-    ring_all_reduce_bytes,
-)
+from mplearn.course.exercise import ELEMENT, GROUPS, Exercise, random_tensor
 from mplearn.course.exercises import off_limits
-from mplearn.course.exercises.parallel_vocabulary.models import (
-    Bigram,
-    Classifier,
-    ShardedBlock,
-    ShardedClassifier,
-    block,
-)
+from mplearn.course.exercises.costs import largest_share, ring_all_reduce_bytes, tp_budget
+from mplearn.course.exercises.parallel_vocabulary import models
 from mplearn.parallel.shards import IGNORE_INDEX
 
-_LESSON = "06_parallel_vocabulary"
 _OFF_LIMITS = (*off_limits.LAYERS, "torch.distributed.tensor.parallel.loss")
 _VOCAB, _WIDTH, _BATCH, _SEQUENCE = 37, 7, 5, 13  # 37 leaves one over on 2, 3 and 4 ranks
 _TOKENS = _BATCH * _SEQUENCE
@@ -56,43 +43,38 @@ def _dealt(size: int, rank: int, ranks: int) -> Tensor:
 
 def _odd_vocabulary(answer: Any, setting: Setting) -> Iterator[Case]:
     experiment = Experiment(
-        Bigram(_VOCAB, _WIDTH),
+        models.Bigram(_VOCAB, _WIDTH),
         answer,
         _tokens(setting),
         output=Indexed(-1, _dealt),
         off_limits=_OFF_LIMITS,
     )
     for members in GROUPS:
-        n = len(members)
-        all_reduce = ring_all_reduce_bytes(_TOKENS * _WIDTH, n)
-        budget = Budget(
-            forward_bytes=all_reduce,
-            backward_bytes=all_reduce,
-            parameter_bytes=(largest_share(_VOCAB, n) * _WIDTH + _VOCAB) * ELEMENT,  # and an index
-        )
-        yield experiment.run(members, setting, budget)
+        n, x = len(members), _TOKENS * _WIDTH
+        held = largest_share(_VOCAB, n) * _WIDTH + _VOCAB  # and an index
+        yield experiment.run(members, setting, tp_budget(n, x, x, held))
 
 
 def _sharded_cross_entropy(answer: Any, setting: Setting) -> Iterator[Case]:
     x = random_tensor(_BATCH, _SEQUENCE, _WIDTH, setting=setting)
     for members, smoothing in zip((GROUPS[0], *GROUPS), (0.0, 0.1, 0.3, 0.2, 0.1)):
         experiment = Experiment(
-            Classifier(x, _VOCAB, smoothing),
-            functools.partial(ShardedClassifier, loss=answer),
+            models.Classifier(x, _VOCAB, smoothing),
+            functools.partial(models.ShardedClassifier, loss=answer),
             _tokens(setting, ignored=9),
             off_limits=_OFF_LIMITS,
         )
         sent = ring_all_reduce_bytes(_NUMBERS_A_TOKEN * _TOKENS, len(members))
-        case = experiment.run(members, setting, Budget(forward_bytes=sent, backward_bytes=0))
-        yield replace(case, label=f"{case.label} with smoothing {smoothing:g}")
+        budget = Budget(forward_bytes=sent, backward_bytes=0)
+        yield experiment.run(members, setting, budget, f" with smoothing {smoothing:g}")
 
 
 def _global_norm_clip(answer: Any, setting: Setting) -> Iterator[Case]:
     x = random_tensor(_BATCH, _SEQUENCE, _WIDTH, setting=setting)
     for members, limit in (*((members, _TIGHT) for members in GROUPS), (GROUPS[0], _LOOSE)):
         experiment = Experiment(
-            block(_WIDTH, 11),
-            ShardedBlock,
+            models.block(_WIDTH, 11),
+            models.ShardedBlock,
             x,
             off_limits=_OFF_LIMITS,
             optimizer=lambda module: torch.optim.SGD(module.parameters(), lr=1e-3),
@@ -126,10 +108,8 @@ def _embedding_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
         )
     if lead.tensor == "output" and lead.cause not in ("wrong_shape", "missing_output"):
         if not any(case.trace.select(phase="forward")):
-            yield Advice(
-                "Forward sends nothing, so a rank sees only its own tokens' vectors. Sum them.",
-                cause="output_not_summed",
-            )
+            advice = "Forward sends nothing, so a rank sees only its own tokens' vectors. Sum them."
+            yield Advice(advice, cause="output_not_summed")
         yield Advice(
             "Check three things: that rank r keeps rows r, r + n, r + 2n and so on; that the other "
             "ranks' tokens get zeros, and not some row's vector; and that the sum comes before tanh."
@@ -141,9 +121,8 @@ def _embedding_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
             cause="input_gradient_not_summed",
         )
     if lead.kind == "unowned_parameter":
-        yield Advice(
-            f"{_VOCAB} tokens do not divide among the ranks. Some ranks need one more row."
-        )
+        advice = f"{_VOCAB} tokens do not divide among the ranks. Some ranks need one more row."
+        yield Advice(advice)
 
 
 def _loss_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
@@ -169,7 +148,8 @@ def _loss_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
             )
         yield Advice(
             "It is right without smoothing. The mean logit is a sum over all the ranks, divided by "
-            "`vocab`: the shards differ in size, so the mean of their means is not it."
+            "`vocab`: the shards differ in size, so the mean of their means is not it.",
+            cause="wrong_label_smoothing",
         )
     if lead.tensor != "output" and lead.kind in ("wrong_gradient", "missing_gradient"):
         yield Advice(
@@ -191,16 +171,12 @@ def _clipping_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
             cause="clip_scales_up",
         )
     if lead.tensor == "sent step":
-        yield Advice(
-            f"{lead.advice}\nAdd up this rank's squares first, and send their total once.",
-            cause="collective_per_tensor",
-        )
+        yield Advice(f"{lead.advice}\nAdd up this rank's squares first, and send their total once.")
 
 
 EXERCISES = [
     Exercise(
         id="odd_vocabulary",
-        lesson=_LESSON,
         answer_name="DealtBigram",
         cases=_odd_vocabulary,
         advisers=[_embedding_mistake],
@@ -216,7 +192,6 @@ EXERCISES = [
     ),
     Exercise(
         id="sharded_cross_entropy",
-        lesson=_LESSON,
         answer_name="sharded_cross_entropy",
         cases=_sharded_cross_entropy,
         advisers=[used_a_calls_result, _loss_mistake],
@@ -232,7 +207,6 @@ EXERCISES = [
     ),
     Exercise(
         id="global_norm_clip",
-        lesson=_LESSON,
         answer_name="clip_gradients",
         cases=_global_norm_clip,
         advisers=[_clipping_mistake],

@@ -15,14 +15,13 @@ from typing import Any
 from mplearn.checking import Case, Finding
 from mplearn.checking.comparing import Setting
 from mplearn.checking.report import UNKNOWN, Explanation, InterfaceError
+from mplearn.config import PRESETS
 from mplearn.course.exercise import Exercise, attempt
 from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.planning_a_run import formulas
 from mplearn.layout import divisors
 from mplearn.planning import estimate
-from mplearn.planning.shapes import PRESETS
 
-_LESSON = "15_planning_a_run"
 _OFF_LIMITS = *off_limits.PLANNER, formulas.__name__
 _CAUSES = {  # of any formula
     "formula_in_gigabytes": "Give bytes, not GB.",
@@ -79,9 +78,8 @@ def _judged(
 ) -> Iterator[Finding]:
     if not isinstance(result, Mapping) or not all(isinstance(result.get(k), Real) for k in slips):
         advice = f"Return a number of bytes for each of {list(slips)}, not {result!r:.80}."
-        yield Finding(
-            "interface", "result", (), "not a dict of numbers.", advice, cause="wrong_return_type"
-        )
+        said = "not a dict of numbers."
+        yield Finding("interface", "result", (), said, advice, cause="wrong_return_type")
         return
     for name, expected in formula(model, layout).items():
         near = functools.partial(math.isclose, result[name], rel_tol=_TOLERANCE)
@@ -97,7 +95,7 @@ def _judged(
 
 
 @dataclass(frozen=True)
-class _Cluster:
+class _PlanningTask:
     model: str
     gpus: int
     gpu: str
@@ -106,15 +104,15 @@ class _Cluster:
 
 
 _CLUSTERS = (
-    _Cluster("llama3-8b", 64, "h100", 8, 128),
-    _Cluster("llama2-70b", 256, "h100", 8, 1024),
-    _Cluster("llama2-13b", 32, "a100", 2, 256),
-    _Cluster("llama3-70b", 512, "h100", 8, 128),
+    _PlanningTask("llama3-8b", 64, "h100", 8, 128),
+    _PlanningTask("llama2-70b", 256, "h100", 8, 1024),
+    _PlanningTask("llama2-13b", 32, "a100", 2, 256),
+    _PlanningTask("llama3-70b", 512, "h100", 8, 128),
 )
 
 
 @functools.cache
-def _outcomes(cluster: _Cluster) -> dict[tuple[int, int], tuple[float, bool, int]]:
+def _outcomes(cluster: _PlanningTask) -> dict[tuple[int, int], tuple[float, bool, int]]:
     """The seconds, whether it fits and the bytes, for every allowed tp and pp."""
     model, found = PRESETS[cluster.model], {}
     options: dict[str, Any] = {"zero": 1, "sequence_parallel": True, "chunks": 1, "microbatch": 1}
@@ -131,7 +129,7 @@ def _outcomes(cluster: _Cluster) -> dict[tuple[int, int], tuple[float, bool, int
 _ALLOWED = "tp must divide key_heads, pp the layers, tp × pp the GPUs, and dp the batch."
 
 
-def _choosing(answer: Any, cluster: _Cluster) -> Callable[[], Any]:
+def _choosing(answer: Any, cluster: _PlanningTask) -> Callable[[], Any]:
     outcomes, shape = _outcomes(cluster), PRESETS[cluster.model]
 
     def choose() -> tuple[Any, int]:
@@ -139,10 +137,8 @@ def _choosing(answer: Any, cluster: _Cluster) -> Callable[[], Any]:
 
         def trial(tp: int, pp: int) -> float | None:
             if (tp, pp) not in outcomes:
-                raise InterfaceError(
-                    f"trial({tp}, {pp}) is not a possible layout: {_ALLOWED}",
-                    cause="layout_impossible",
-                )
+                said = f"trial({tp}, {pp}) is not a possible layout: {_ALLOWED}"
+                raise InterfaceError(said, cause="layout_impossible")
             tried.append((tp, pp))
             seconds, fits, _ = outcomes[tp, pp]
             return seconds if fits else None
@@ -172,14 +168,13 @@ def _choose_layout(answer: Any, setting: Setting) -> Iterator[Case]:
         yield Case(label, findings, ["layout"], [("trials", f"{trials} of {TRIALS}")])
 
 
-def _judged_layout(chosen: Any, cluster: _Cluster) -> Finding | None:
+def _judged_layout(chosen: Any, cluster: _PlanningTask) -> Finding | None:
     outcomes = _outcomes(cluster)
     is_pair = isinstance(chosen, tuple | list) and all(isinstance(n, Real) for n in chosen)
     if not is_pair or tuple(chosen) not in outcomes:
         advice = f"Return the pair (tp, pp), not {chosen!r:.60}: {_ALLOWED}"
-        return Finding(
-            "interface", "layout", (), "not a possible layout.", advice, cause="layout_impossible"
-        )
+        said = "not a possible layout."
+        return Finding("interface", "layout", (), said, advice, cause="layout_impossible")
     (tp, pp), (seconds, fits, size) = chosen, outcomes[tuple(chosen)]
     if not fits:
         advice = (
@@ -215,7 +210,6 @@ def _judged_layout(chosen: Any, cluster: _Cluster) -> Finding | None:
 EXERCISES = [
     Exercise(
         id="predict_memory",
-        lesson=_LESSON,
         answer_name="predict_memory",
         cases=functools.partial(_formula_cases, formulas.memory, formulas.MEMORY_SLIPS, 7),
         hints=(
@@ -229,7 +223,6 @@ EXERCISES = [
     ),
     Exercise(
         id="predict_traffic",
-        lesson=_LESSON,
         answer_name="predict_traffic",
         cases=functools.partial(_formula_cases, formulas.traffic, formulas.TRAFFIC_SLIPS, 9),
         hints=(
@@ -243,7 +236,6 @@ EXERCISES = [
     ),
     Exercise(
         id="choose_layout",
-        lesson=_LESSON,
         answer_name="choose_layout",
         cases=_choose_layout,
         hints=(

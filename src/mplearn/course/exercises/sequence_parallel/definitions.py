@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,33 +12,13 @@ from torch.distributed.tensor import Shard
 
 from mplearn.checking import Budget, Case
 from mplearn.checking.comparing import Experiment, Setting, members_of
-from mplearn.course.exercise import (
-    ELEMENT,
-    GROUPS,
-    Exercise,
-    largest_share,
-    random_tensor,
-    ring_all_reduce_bytes,
-)
+from mplearn.course.exercise import ELEMENT, GROUPS, Exercise, random_tensor
 from mplearn.course.exercises import off_limits
-from mplearn.course.exercises.sequence_parallel.advice import (
-    mlp_mistake,
-    norm_mistake,
-    wrapper_mistake,
-)
-from mplearn.course.exercises.sequence_parallel.models import (
-    NormedAttention,
-    shard_all_but_the_norms,
-)
+from mplearn.course.exercises.costs import all_gather_bytes, largest_share, ring_all_reduce_bytes
+from mplearn.course.exercises.sequence_parallel import advice, models
 from mplearn.models import GatedMLP, GPTConfig, TransformerLayer
 
-_LESSON = "10_sequence_parallel"
 _IN_A_ROW = 16  # one whole input is needed for a moment anyway, so keeping it shows only in a stack
-
-
-def _gather_bytes(length: int, token_elements: int, ranks: int) -> int:
-    """What a rank sends in an all-gather or a reduce-scatter, with uneven pieces padded."""
-    return (ranks - 1) * largest_share(length, ranks) * token_elements * ELEMENT
 
 
 def _repair_naive_wrapper(answer: Any, setting: Setting) -> Iterator[Case]:
@@ -50,7 +29,7 @@ def _repair_naive_wrapper(answer: Any, setting: Setting) -> Iterator[Case]:
     weights = sum(p.numel() for p in layer.parameters())
     for members in GROUPS:
         n = len(members)
-        gather = _gather_bytes(length, batch * hidden, n)
+        gather = all_gather_bytes(length, batch * hidden, n)
         own_wide = batch * largest_share(length, n) * wide
         budget = Budget(
             forward_bytes=3 * gather,
@@ -85,7 +64,7 @@ def _sequence_parallel_mlp(answer: Any, setting: Setting) -> Iterator[Case]:
     experiment = Experiment(mlp, shard, x, tokens, tokens, off_limits=off_limits.SEQUENCE_PARALLEL)
     for members in GROUPS:
         n = len(members)
-        gather = _gather_bytes(length, batch * features, n)
+        gather = all_gather_bytes(length, batch * features, n)
         budget = Budget(
             forward_bytes=2 * gather,
             backward_bytes=3 * gather + ring_all_reduce_bytes(features, n),
@@ -101,16 +80,15 @@ def _sequence_parallel_mlp(answer: Any, setting: Setting) -> Iterator[Case]:
     stack = Experiment(
         _InARow(mlp), lambda full, group: _InARow(shard(full.mlp, group)), x, tokens, tokens
     )
-    case = stack.run(members_of(n), setting, budget)
-    yield replace(case, label=f"{case.label} with {_IN_A_ROW} in a row")
+    yield stack.run(members_of(n), setting, budget, f" with {_IN_A_ROW} in a row")
 
 
 def _norm_gradients(answer: Any, setting: Setting) -> Iterator[Case]:
     batch, length, hidden = 2, 7, 36
-    model = NormedAttention(hidden, head_width=3)
+    model = models.NormedAttention(hidden, head_width=3)
     experiment = Experiment(
         model,
-        partial(shard_all_but_the_norms, length=length),
+        partial(models.shard_all_but_the_norms, length=length),
         random_tensor(batch, length, hidden, setting=setting),
         after_backward=lambda share: answer(share, share.group),
     )
@@ -118,7 +96,7 @@ def _norm_gradients(answer: Any, setting: Setting) -> Iterator[Case]:
     own_calls = 4  # one for the row layer, two for the column layer, and one for the split
     for members in GROUPS:
         n = len(members)
-        own_bytes = own_calls * _gather_bytes(length, batch * hidden, n)
+        own_bytes = own_calls * all_gather_bytes(length, batch * hidden, n)
         budget = Budget(
             backward_calls=own_calls + 1,
             backward_bytes=own_bytes + ring_all_reduce_bytes(in_norms, n),
@@ -126,32 +104,12 @@ def _norm_gradients(answer: Any, setting: Setting) -> Iterator[Case]:
         yield experiment.run(members, setting, budget)
 
 
-_NAIVE_WRAPPER = '''\
-class SplitLayer(nn.Module):
-    def __init__(self, layer, group):
-        super().__init__()
-        self.layer, self.group = layer, group
-
-    def call(self, part, x):
-        """`part(x)`, with the gradients of its parameters summed over the group."""
-        weights = {name: copy_to_group(p, self.group) for name, p in part.named_parameters()}
-        return functional_call(part, weights, x)
-
-    def forward(self, x):
-        layer, length = self.layer, x.size(1)
-        x = split_to_group(x, 1, self.group)
-        x = x + self.call(layer.attention, self.call(layer.attention_norm, x))
-        x = x + self.call(layer.mlp, self.call(layer.mlp_norm, x))
-        return gather_from_group(x, 1, self.group, size=length)'''
-
 EXERCISES = [
     Exercise(
         id="repair_naive_wrapper",
-        lesson=_LESSON,
         answer_name="SplitLayer",
         cases=_repair_naive_wrapper,
-        advisers=[wrapper_mistake],
-        broken=_NAIVE_WRAPPER,
+        advisers=[advice.wrapper_mistake],
         hints=(
             "The first piece is right, and the later ones are not. Which of the layer's four parts "
             "reads other tokens than the one that it is computing?",
@@ -164,10 +122,9 @@ EXERCISES = [
     ),
     Exercise(
         id="sequence_parallel_mlp",
-        lesson=_LESSON,
         answer_name="SequenceParallelMLP",
         cases=_sequence_parallel_mlp,
-        advisers=[mlp_mistake],
+        advisers=[advice.mlp_mistake],
         hints=(
             "Get the values right first, with `all_gather` and `reduce_scatter` along the tokens. "
             "Which parameter is whole on every rank, and yet meets only that rank's tokens?",
@@ -181,10 +138,9 @@ EXERCISES = [
     ),
     Exercise(
         id="norm_gradients",
-        lesson=_LESSON,
         answer_name="sum_norm_gradients",
         cases=_norm_gradients,
-        advisers=[norm_mistake],
+        advisers=[advice.norm_mistake],
         hints=(
             "For each of the five norms, write down the shape of its input on one rank. Is that the "
             "whole tensor, or a piece of it?",

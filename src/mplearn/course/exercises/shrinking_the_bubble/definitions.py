@@ -9,7 +9,7 @@ from typing import Any
 
 from mplearn.checking import Case, Finding
 from mplearn.checking.comparing import Setting
-from mplearn.checking.report import UNKNOWN, InterfaceError
+from mplearn.checking.report import UNKNOWN, Explanation, InterfaceError
 from mplearn.course.advice import Advice
 from mplearn.course.exercise import Exercise, attempt
 from mplearn.course.exercises import off_limits
@@ -17,7 +17,6 @@ from mplearn.course.exercises.shrinking_the_bubble.split_stage import split_stag
 from mplearn.parallel.pipeline import Schedule, Timing, time_schedule
 from mplearn.training.schedule_trial import train_with
 
-_LESSON = "09_shrinking_the_bubble"
 _STEP_TIME = 3  # F + B + W, each of which takes 1
 _SLACK = 1e-9
 _CAUSE_OF = {  # by a problem's kind
@@ -50,7 +49,8 @@ class _ScheduleCase:
         if not tried.results:
             return Case(self.label, tried.findings)
         timing = time_schedule(tried.results[0], partial=True)
-        faults = [*self._wrong_form(timing.schedule), *self._problems(timing)]
+        faults = [fault.at("order") for fault in self._wrong_form(timing.schedule)]
+        faults += self._problems(timing)
         findings = [*tried.findings, *tried.overspent, *faults[:1]]
         if findings:
             return Case(self.label, findings)
@@ -65,58 +65,39 @@ class _ScheduleCase:
         bubble = f"{timing.bubble:.1%}, an idle time of {idle:.3g} (budget {self.most_idle:.3g})"
         held = f"{peaks[rank]:.3g} microbatches on rank {rank} (budget {self.most_held:.3g})"
         if peaks[rank] > self.most_held + _SLACK:
-            findings.append(
-                Finding(
-                    "too_much_memory",
-                    "peak held",
-                    (rank,),
-                    f"{held}.",
-                    self.memory_advice,
-                    cause="too_many_in_flight",
-                )
+            found = Explanation(
+                "too_many_in_flight", f"{held}.", self.memory_advice, "too_much_memory"
             )
+            findings.append(found.at("peak held", (rank,)))
         if idle > self.most_idle + _SLACK:
             advice = self.advise_on_idling(timing)
             findings.append(advice.on(Finding("too_much_idling", "bubble", (), f"{bubble}.", "")))
         costs = [("bubble", bubble), ("peak held", held)]
         return Case(self.label, findings, ["order", "gradients"], costs)
 
-    def _wrong_form(self, schedule: Schedule) -> Iterator[Finding]:
-        def finding(evidence: str, advice: str, cause: str) -> Finding:
-            return Finding("wrong_order", "order", (), evidence, advice, cause=cause)
-
+    def _wrong_form(self, schedule: Schedule) -> Iterator[Explanation]:
         if schedule.ranks != (ranks := max(self.placement) + 1):
-            yield finding(
-                f"has {schedule.ranks} ranks.", f"It must have {ranks}.", cause="wrong_stage_count"
-            )
+            said = f"has {schedule.ranks} ranks."
+            yield Explanation("wrong_stage_count", said, f"It must have {ranks}.", "wrong_order")
         for rank, row in enumerate(schedule.steps):
             found = sorted({step.stage for step in row})
             wanted = [stage for stage, home in enumerate(self.placement) if home == rank]
             if found != wanted:
                 advice = (
-                    "A step is `Step(kind, stage, microbatch)`, with the stage's number in the "
+                    "A step is `Step(kind, stage, microbatch)`, with the stage's number in the whole "
+                    "model, and not the chunk's number on its rank."
                 )
-                advice += "whole model, and not the chunk's number on its rank."
                 if len(wanted) == 1:
                     advice = "Here each rank has one stage, the one with its own number."
-                yield finding(
-                    f"gives rank {rank} the stages {found}, not {wanted}.",
-                    advice,
-                    cause="wrong_stage_placement",
-                )
+                said = f"gives rank {rank} the stages {found}, not {wanted}."
+                yield Explanation("wrong_stage_placement", said, advice, "wrong_order")
         if schedule.microbatches != self.microbatches:
+            said = f"ends at microbatch {schedule.microbatches - 1}."
             advice = f"They must be numbered from 0 to {self.microbatches - 1}, in every stage."
-            yield finding(
-                f"ends at microbatch {schedule.microbatches - 1}.",
-                advice,
-                cause="wrong_microbatch_count",
-            )
+            yield Explanation("wrong_microbatch_count", said, advice, "wrong_order")
         if not self.may_split and any(s.kind in ("B", "W") for row in schedule.steps for s in row):
-            yield finding(
-                "has B or W steps.",
-                'Keep backward whole here: its kind is "BW".',
-                cause="split_backward_not_allowed",
-            )
+            said, advice = "has B or W steps.", 'Keep backward whole here: its kind is "BW".'
+            yield Explanation("split_backward_not_allowed", said, advice, "wrong_order")
 
     def _problems(self, timing: Timing) -> Iterator[Finding]:
         for problem in timing.problems:
@@ -196,9 +177,8 @@ def _beat_the_bubble(answer: Any, setting: Setting) -> Iterator[Case]:
 
     def write() -> Schedule:
         if not isinstance(schedule := answer(), Schedule):
-            raise InterfaceError(
-                f"Return a Schedule, such as `Schedule.parse(text)`, not {schedule!r:.40}."
-            )
+            said = f"Return a Schedule, such as `Schedule.parse(text)`, not {schedule!r:.40}."
+            raise InterfaceError(said)
         return schedule
 
     case = _ScheduleCase(
@@ -218,19 +198,8 @@ def _beat_the_bubble(answer: Any, setting: Setting) -> Iterator[Case]:
             "The editor forgets your work when the kernel stops, so this could not be graded later. "
             "Paste the editor's text into `Schedule.parse`."
         )
-        yield Case(
-            case.label,
-            [
-                Finding(
-                    "interface",
-                    "answer",
-                    (),
-                    "reads the editor.",
-                    advice,
-                    cause="answer_reads_editor",
-                )
-            ],
-        )
+        found = Explanation("answer_reads_editor", "reads the editor.", advice, "interface")
+        yield Case(case.label, [found.at("answer")])
     else:
         yield case.run(setting)
 
@@ -247,7 +216,6 @@ def _reads_an_editor(answer: Any) -> bool:
 EXERCISES = [
     Exercise(
         id="interleaved_order",
-        lesson=_LESSON,
         answer_name="interleaved_order",
         cases=_interleaved_order,
         hints=(
@@ -264,7 +232,6 @@ EXERCISES = [
     ),
     Exercise(
         id="split_backward",
-        lesson=_LESSON,
         answer_name="SplitStage",
         cases=split_stage_cases,
         hints=(
@@ -280,7 +247,6 @@ EXERCISES = [
     ),
     Exercise(
         id="beat_the_bubble",
-        lesson=_LESSON,
         answer_name="no_bubble",
         cases=_beat_the_bubble,
         hints=(

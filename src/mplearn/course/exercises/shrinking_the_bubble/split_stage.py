@@ -69,9 +69,8 @@ class _SplitRun:
         kind, _, i = step
         method = getattr(stage, _METHODS[kind], None)
         if method is None:
-            raise InterfaceError(
-                f"The class needs a method called {_METHODS[kind]}.", cause="missing_method"
-            )
+            said = f"The class needs a method called {_METHODS[kind]}."
+            raise InterfaceError(said, cause="missing_method")
         if kind == "W":
             method(i)
             return None
@@ -178,33 +177,20 @@ def _explain(
             "That is W's work, done while the stage before waits. `.backward()` fills every "
             "`.grad`; `torch.autograd.grad` finds only the gradients that you ask for."
         )
-        return Explanation(
-            "weight_gradient_computed_early",
-            f"changes already in {_name(step)}.",
-            advice,
-            "wrong_order",
-        )
+        said = f"changes already in {_name(step)}."
+        return Explanation("weight_gradient_computed_early", said, advice, "wrong_order")
     if _is_sum(found, []):
         advice = "Nothing was added to it. Each layer's weight and bias need their gradients."
-        return Explanation(
-            "action_missing", f"still zero after {_name(step)}.", advice, "missing_gradient"
-        )
+        said = f"still zero after {_name(step)}."
+        return Explanation("gradient_not_computed", said, advice, "missing_gradient")
     if len(taken["W"]) > 1 and (_is_sum(found, taken["W"][-1:]) or _is_sum(found, taken["B"][-1:])):
         advice = "The microbatches' gradients must add up. Write `+=`, not `=`."
-        return Explanation(
-            "accumulated_gradient_lost",
-            f"has only one microbatch's part after {_name(step)}.",
-            advice,
-            "wrong_gradient",
-        )
+        said = f"has only one microbatch's part after {_name(step)}."
+        return Explanation("accumulated_gradient_lost", said, advice, "wrong_gradient")
     if is_weight and any(_is_sum(found, taken["B"][:k]) for k in range(1, len(taken["B"]) + 1)):
         advice = "The W steps may come in any order, and each must do its own microbatch alone."
-        return Explanation(
-            "microbatches_mixed_up",
-            f"gets another microbatch's part in {_name(step)}.",
-            advice,
-            "wrong_order",
-        )
+        said = f"gets another microbatch's part in {_name(step)}."
+        return Explanation("microbatches_mixed_up", said, advice, "wrong_order")
     advice = (
         "A layer's weight gradient is the product of its own input and the gradient of its own "
         "output, which for gate is before the silu. The bias's is that gradient, summed over tokens."
