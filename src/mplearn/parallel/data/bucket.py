@@ -36,12 +36,12 @@ class Bucket:
         if self.ranks > 1:
             dist.broadcast(self.flat, group=group, group_src=0)
 
-        # The optimizer updates `shard`, the part `own` of `flat`, by `grad`. Here that is all of it.
-        self.own, self.shard = slice(0, self.numel), self.flat
-        self.grad: Tensor | None = None
+        self.own, self.shard = slice(0, self.numel), self.flat  # what this rank updates: all of it
+        self.grad: Tensor | None = None  # the summed gradient of `shard`
         self.flat_grad = self.flat.new_empty(0)  # allocated when the first gradient comes
         self.slots: dict[nn.Parameter, Tensor] = {}  # each parameter's view of `flat_grad`
-        self.counts: dict[nn.Parameter, int] = {}  # of gradients in each slot. The others are stale
+        self.counts: dict[nn.Parameter, int] = {}  # how many gradients each slot has summed
+        self.weight: Tensor  # this rank's share of the batch's tokens, from `reset`
         self.reducing: dist.Work | None = None
 
     def on_gradient(self, parameter: nn.Parameter, sync: GradSync) -> None:
@@ -52,19 +52,6 @@ class Bucket:
         # Strictly in order, so that ranks agree even if one of them leaves a parameter unused.
         while sync.unsent and sync.unsent[0].is_full(sync.microbatches):
             sync.unsent.pop(0).start_reduce(sync)
-
-    def start_reduce(self, sync: GradSync) -> None:
-        self.close()
-        if self.ranks > 1:
-            self.reducing = dist.all_reduce(self.flat_grad, group=self.group, async_op=True)
-
-    def finish_reduce(self) -> None:
-        self.wait_for_reduce()
-        self.grad = self.flat_grad
-        for parameter, slot in self.slots.items():
-            parameter.grad = slot if parameter.requires_grad else None
-
-    # That is the algorithm. The rest keeps the buffers in order.
 
     def take_gradient(self, parameter: nn.Parameter) -> None:
         """Move the parameter's gradient into its slot, times this rank's share of the batch."""
@@ -79,8 +66,20 @@ class Bucket:
     def is_full(self, microbatches: int) -> bool:
         return len(self.counts) == len(self.places) and min(self.counts.values()) >= microbatches
 
-    def close(self) -> None:
-        """Fill the slots that the hook has not, so that `flat_grad` can be sent."""
+    def start_reduce(self, sync: GradSync) -> None:
+        self.fill_remaining_slots()
+        if self.ranks > 1:
+            self.reducing = dist.all_reduce(self.flat_grad, group=self.group, async_op=True)
+
+    def finish_reduce(self) -> None:
+        self.wait_for_reduce()
+        self.grad = self.flat_grad
+        for parameter, slot in self.slots.items():
+            parameter.grad = slot if parameter.requires_grad else None
+
+    # That is the algorithm. The rest keeps the buffers in order.
+
+    def fill_remaining_slots(self) -> None:
         for parameter in self.parameters:
             if parameter.grad is not None:
                 self.take_gradient(parameter)
@@ -94,7 +93,7 @@ class Bucket:
             reducing.wait()
 
     def reset(self, weight: Tensor) -> None:
-        """Get ready for another batch, of whose tokens this rank has the share `weight`."""
+        """Get ready for another batch."""
         self.weight = weight.detach().to(torch.promote_types(self.flat.dtype, torch.float32))
         self.wait_for_reduce()  # if the last batch raised, one may be left
         self.counts.clear()

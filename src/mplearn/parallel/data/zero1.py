@@ -34,7 +34,7 @@ class Zero1Bucket(Bucket):
         """In place of the all-reduce: a rank needs the summed gradient only for its shard."""
         if sync.in_flight is not None:  # or buffers would pile up behind a slow network
             sync.in_flight.finish_reduce()
-        self.close()
+        self.fill_remaining_slots()
         sync.in_flight, self.incoming = self, self.flat_grad
         if self.ranks > 1:
             self.incoming = out = torch.empty_like(self.shard)
