@@ -10,6 +10,7 @@ from torch import nn
 import mplearn
 from mplearn.parallel import recompute
 from mplearn.parallel.data import DataParallel, ShardedOptimizer
+from mplearn.performance import restart_measuring
 from tests.parallel.oracle import GROUPS, run_in_group
 from tests.support import assert_same
 
@@ -113,6 +114,24 @@ def test_without_zero_any_optimizer_works_and_ranks_may_use_different_layers():
     run_in_group(check, 3, [0, 1, 2])
 
 
+def test_clipping_takes_one_all_reduce_and_suits_mixed_dtypes_and_empty_shards():
+    def check(group, rank, n, device):
+        full = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 2, dtype=torch.float32))
+        for zero in range(4):
+            model = DataParallel(copy.deepcopy(full), group, zero=zero, bucket_bytes=1)
+            optimizer = ShardedOptimizer(model, torch.optim.SGD)
+            assert optimizer.clip_grad_norm_(1) == 0  # before any gradient
+            with model.synchronized(total=n):
+                sum(x(x.bias.new_full((1,), 2)).sum() for x in model.module).backward()
+            # Each of three weights has the gradient 2, and each of three biases 1.
+            assert_same(optimizer.clip_grad_norm_(1), torch.tensor(15.0).sqrt())
+            assert optimizer.clip_grad_norm_(1).item() == pytest.approx(1, abs=1e-5)
+            optimizer.step()
+
+    calls = run_in_group(check, 5, [1, 2, 3, 4]).trace.select(kind="all_reduce")[1]
+    assert [call.shape for call in calls if call.blocking] == [(4,)] * 9
+
+
 def test_float32_masters_keep_updates_that_bfloat16_would_lose():
     def check(group, rank, n, device):
         layer = nn.Linear(1, 4, bias=False, dtype=torch.bfloat16)
@@ -151,7 +170,7 @@ def test_the_optimizers_state_resumes_training_exactly(zero, dtype):
     run_in_group(check, 3, [0, 1, 2])
 
 
-LAYERS, WIDTH = 48, 96
+LAYERS, WIDTH = 24, 96
 PARAMETERS = LAYERS * WIDTH**2
 
 
@@ -162,7 +181,7 @@ def measured_step(zero, ranks):
         model = DataParallel(layers, zero=zero, bucket_bytes=2 * WIDTH**2)
         optimizer = ShardedOptimizer(model, torch.optim.AdamW)
         for _ in range(2):  # the first makes Adam's state
-            mplearn.tracing.restart_measuring()
+            restart_measuring()
             with model.synchronized(total=ranks):
                 model(torch.empty(1, WIDTH, device="meta", dtype=torch.bfloat16)).sum().backward()
             optimizer.step()

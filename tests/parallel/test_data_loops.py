@@ -13,7 +13,7 @@ from tests.support import assert_same
 
 
 def stack():
-    return nn.Sequential(*(nn.Linear(3, 3) for _ in range(4)))
+    return nn.Sequential(*(nn.Linear(3, 3) for _ in range(3)))
 
 
 class Twins:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.linalg import vector_norm
 
 from ..clipping import global_norm
 from .bucket import Bucket
@@ -119,16 +118,17 @@ class ShardedOptimizer:
 
     def _squared_norms(self, buckets: list[Bucket]) -> dict[nn.Parameter, Tensor]:
         """Of each parameter's gradient, for buckets that have one group. It takes one all-reduce."""
-        norms: dict[nn.Parameter, Tensor] = {}
+        mine: dict[nn.Parameter, Tensor] = {}
         for bucket in buckets:
-            norms |= dict.fromkeys(bucket.parameters, self._masters[bucket].new_zeros(()))
+            mine |= dict.fromkeys(bucket.parameters, self._masters[bucket].new_zeros(()))
             if bucket.grad is not None:
                 for fragment, part in self._split(bucket, bucket.grad):
-                    norms[fragment.parameter] = vector_norm(part, dtype=fragment.master.dtype)
-        squares = torch.stack(list(norms.values())).square()
+                    # On a CPU, `vector_norm` is off by 0.3% for a tensor as large as an embedding.
+                    mine[fragment.parameter] = part.to(fragment.master.dtype).square().sum()
+        squares = torch.stack(list(mine.values()))
         if buckets[0].shards > 1:  # a rank has seen only its fragments, so these are partial sums
             dist.all_reduce(squares, group=buckets[0].group)
-        return dict(zip(norms, squares))
+        return dict(zip(mine, squares))
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
