@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import mplearn
 from mplearn.models import GPT, GatedMLP, Transformer, TransformerLayer, build_gpt, parallelize
+from mplearn.models.encoder import EncoderLayer
 from mplearn.models.parts import recompute_attention
 from mplearn.models.transformer import MLP
 from mplearn.parallel.sequence import sequence_indices
@@ -125,7 +126,8 @@ def test_tensor_sequence_and_context_together(on_backend):
 def rearranged(config):
     """A GPT with the known parts in other places, some of them in two."""
     gpt, h = GPT(config), config.hidden
-    first, second = gpt.transformer.layers
+    first, second = gpt.transformer.layers[0], EncoderLayer(config)
+    gpt.transformer.layers = nn.ModuleList([first, second])
     gpt.embedding.dropout = nn.Sequential(nn.RMSNorm(h), nn.Dropout(0.0))
     gpt.norm, first.attention_norm = nn.RMSNorm(h), nn.RMSNorm(h, elementwise_affine=False)
     first.mlp = nn.Sequential(GatedMLP(h, 7), nn.RMSNorm(h))

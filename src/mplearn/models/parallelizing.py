@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mplearn.models import parts
+from mplearn.models.encoder import EncoderLayer
 from mplearn.models.gpt import GPT, CrossEntropy, Embeddings
 from mplearn.models.layers import GatedMLP
 from mplearn.models.transformer import MLP, SelfAttention, Transformer, TransformerLayer
@@ -134,6 +135,7 @@ def _attention(attention: Any, name: str, plan: _Parallelism) -> nn.Module:
     if attention.attend is not attend:
         raise _unknown(_path(name, "attend"), "it is not mplearn's own function")
     if plan.tensor is not None:
+        # The leading dot is part of the key by which checkpoints know this stream.
         stream = plan.stream(name and f".{name}", separate=True)
         options = plan.column_options()
         attention = ParallelSelfAttention.from_attention(attention, stream=stream, **options)
@@ -178,6 +180,7 @@ class _Conversion(NamedTuple):
     is_open: bool = False  # it may have other children, which work on the residual stream
 
 
+# A subclass comes before its base.
 _CONVERSIONS: dict[type, _Conversion] = {
     GPT: _Conversion(_gpt, {"head": nn.Linear, "loss": CrossEntropy}, is_open=True),
     Embeddings: _Conversion(
@@ -191,7 +194,7 @@ _CONVERSIONS: dict[type, _Conversion] = {
     **dict.fromkeys([nn.LayerNorm, nn.RMSNorm], _Conversion(_norm)),
     **dict.fromkeys([StreamDropout, nn.Dropout], _Conversion(_dropout)),
     **dict.fromkeys(
-        [Transformer, TransformerLayer, nn.Sequential, nn.ModuleList, nn.Identity],
+        [Transformer, EncoderLayer, TransformerLayer, nn.Sequential, nn.ModuleList, nn.Identity],
         _Conversion(is_open=True),
     ),
 }
