@@ -11,14 +11,6 @@ from torch import Tensor
 from .shards import Group, rank_and_size, shard_sizes
 
 
-def sum_over_ranks(term: Tensor, group: Group) -> Tensor:
-    """All-reduce. It works in place, so on a copy: others may still need `term`."""
-    total = term.clone(memory_format=torch.contiguous_format)
-    if rank_and_size(group)[1] > 1:
-        dist.all_reduce(total, group=group)
-    return total
-
-
 def all_gather_dim(shard: Tensor, dim: int, sizes: list[int], group: Group) -> Tensor:
     """All-gather along `dim`, where rank r's shard has `sizes[r]` entries."""
     return start_all_gather_dim(shard, dim, sizes, group, async_op=False)()

@@ -50,7 +50,7 @@ class SequenceLayout:
 
     def __init__(self, sizes: list[int], zigzag: bool) -> None:
         self.sizes, self.length, self.zigzag = sizes, sum(sizes), zigzag
-        # Halving each rank's share, rather than cutting 2n chunks, keeps the shares within one.
+        # Halving each shard, rather than cutting 2n chunks, keeps the shards' sizes within one.
         early = [size - size // 2 for size in sizes] if zigzag else sizes
         late = [size - taken for size, taken in zip(sizes, early)]
         self.chunks = [[range(end - size, end)] for size, end in zip(early, accumulate(early))]
@@ -60,9 +60,8 @@ class SequenceLayout:
 
     def take(self, whole: Tensor, dim: int, rank: int) -> Tensor:
         """A copy of one rank's tokens."""
-        return torch.cat(
-            [whole.narrow(dim, part.start, len(part)) for part in self.chunks[rank]], dim
-        )
+        parts = [whole.narrow(dim, chunk.start, len(chunk)) for chunk in self.chunks[rank]]
+        return torch.cat(parts, dim)
 
     def in_rank_order(self, whole: Tensor, dim: int) -> Tensor:
         """The whole sequence, with one rank's tokens after another's."""
@@ -70,9 +69,8 @@ class SequenceLayout:
             return whole
         early, late = zip(*self.chunks)
         parts = whole.split([len(chunk) for chunk in early + late[::-1]], dim)
-        return torch.cat(
-            [part for r in range(len(early)) for part in (parts[r], parts[-1 - r])], dim
-        )
+        by_rank = [part for rank in range(len(early)) for part in (parts[rank], parts[-1 - rank])]
+        return torch.cat(by_rank, dim)
 
     def in_natural_order(self, joined: Tensor, dim: int) -> Tensor:
         """The inverse of `in_rank_order`."""
