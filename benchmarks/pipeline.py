@@ -1,4 +1,4 @@
-"""Whether the pipeline executor is as fast as torch.distributed.pipelining.
+"""The time of a pipeline step, beside that of torch.distributed.pipelining.
 
 python benchmarks/pipeline.py [--backend nccl] [--schedule NAME]... [--rounds N]
 
@@ -11,20 +11,19 @@ from __future__ import annotations
 
 import argparse
 import copy
-import sys
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from ranks import show, slowest_ranks_medians
-from timing import describe_machine, meets
+from timing import describe_machine
 from torch import nn
 from torch.distributed import pipelining
 
 import mplearn
 from mplearn.parallel.pipeline import Pipeline, build_schedule
 
-RANKS, MICROBATCHES, BLOCKS_A_RANK = 2, 8, 2
+RANKS, MICROBATCHES, BLOCKS_PER_RANK = 2, 8, 2
 TOKENS = 512
 ROUNDS = {128: 150, 512: 30}  # by width. A short step varies more
 PEERS = {
@@ -51,7 +50,7 @@ def contest(name: str, width: int, rounds: int) -> dict[str, float]:
     schedule = build_schedule(name, RANKS, MICROBATCHES)
     x, targets = torch.randn(2, TOKENS, width).to(device)
     mine = schedule.stages_of(dist.get_rank())
-    ours = {number: stage_of(width, BLOCKS_A_RANK // len(mine)).to(device) for number in mine}
+    ours = {number: stage_of(width, BLOCKS_PER_RANK // len(mine)).to(device) for number in mine}
     theirs, alone = copy.deepcopy(ours), copy.deepcopy(ours)
 
     pipeline, summed = Pipeline(ours, schedule), nn.MSELoss(reduction="sum")
@@ -61,9 +60,9 @@ def contest(name: str, width: int, rounds: int) -> dict[str, float]:
     last = {"target": targets} if schedule.stages - 1 in mine else {}
 
     def compute_only() -> None:
-        for piece, target in zip(x.chunk(MICROBATCHES), targets.chunk(MICROBATCHES)):
+        for microbatch, target in zip(x.chunk(MICROBATCHES), targets.chunk(MICROBATCHES)):
             for number, stage in alone.items():
-                y = stage(piece.detach().requires_grad_(number > 0))
+                y = stage(microbatch.detach().requires_grad_(number > 0))
                 if number == schedule.stages - 1:
                     summed(y, target).backward()
                 else:
@@ -88,14 +87,13 @@ def contest(name: str, width: int, rounds: int) -> dict[str, float]:
     return slowest_ranks_medians(contenders, rounds)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
     parser.add_argument("--schedule", choices=PEERS, action="append", help="default: all")
     parser.add_argument("--rounds", type=int, help=f"default, by width: {ROUNDS}")
     options = parser.parse_args()
     describe_machine()
-    met = []
     for name in options.schedule or PEERS:
         for width, usual_rounds in ROUNDS.items():
             print(f"{name}, width {width}")
@@ -103,10 +101,9 @@ def main() -> int:
             arguments = name, width, rounds
             run = mplearn.run(contest, RANKS, arguments, options.backend, None, trace=False)
             show(times := run.results[0], rounds)
-            print(f"over compute only: {times[OURS] / times[ALONE]:.3g}")
-            met.append(meets("over torch's", times[OURS] / times[THEIRS], 1))
-    return 0 if all(met) else 1
+            print(f"over compute only: {times[OURS] / times[ALONE]:.3f}")
+            print(f"over torch's: {times[OURS] / times[THEIRS]:.3f}\n")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

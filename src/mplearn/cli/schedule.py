@@ -25,7 +25,7 @@ def schedule(
     stages: Annotated[int, typer.Option(min=1, max=MOST_RANKS, help="Pipeline ranks.")] = 4,
     microbatches: Annotated[int, typer.Option(min=1, help="In one batch.")] = 8,
     chunks: Annotated[
-        int | None, typer.Option(min=1, help="Chunks a rank, for interleaved.", show_default="2")
+        int | None, typer.Option(min=1, help="Chunks per rank, for interleaved.", show_default="2")
     ] = None,
     forward: Annotated[
         float, typer.Option(help="F: a rank's time for one microbatch. Its chunks share it.")

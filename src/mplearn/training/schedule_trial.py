@@ -45,7 +45,7 @@ def train_with(
     done = run(_on_rank, schedule.ranks, arguments, backend, share_gpu=share_gpu)
 
     def step_alone() -> Tensor:
-        loss = _summed_loss(model(x), targets) / targets.numel()
+        loss = nn.functional.mse_loss(model(x), targets)
         loss.backward()
         return loss
 
@@ -70,17 +70,13 @@ class _ResidualLayer(nn.Module):
         return x + self.scale * self.linear(x.tanh())
 
 
-def _summed_loss(output: Tensor, targets: Tensor) -> Tensor:
-    return (output - targets).square().sum()
-
-
 def _on_rank(
     model: nn.Sequential, schedule: Schedule, x: Tensor, targets: Tensor, steps: int
 ) -> tuple[list[float], dict[str, Tensor], float]:
     pipeline = Pipeline.from_stages(list(model), schedule, device=device())
-    x, targets = x.to(device()), targets.to(device())
+    batch = x.to(device()), targets.to(device()), nn.MSELoss(reduction="sum")
     changes = _watch_in_flight(pipeline.stages.values())
-    losses, gradients = _train(pipeline, lambda: pipeline.step(x, targets, _summed_loss), steps)
+    losses, gradients = _train(pipeline, lambda: pipeline.step(*batch), steps)
     return losses, gradients, max(itertools.accumulate(changes)) * schedule.ranks / schedule.stages
 
 

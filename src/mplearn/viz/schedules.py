@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import textwrap
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -20,8 +20,8 @@ from mplearn.parallel.pipeline.timing import HOLDS
 from mplearn.viz.style import INK, MUTED, Picture, as_chart, rank_colour
 
 # The blues are the timeline's. All differ in lightness, so that they read in grey too.
-_FILLS = {"F": "#9FD0EE", "B": "#0B5D94", "W": "#3DB88F", "BW": "#08395C"}
-_IDLE, _STUCK = "#C8C8C8", "#D55E00"
+FILLS = {"F": "#9FD0EE", "B": "#0B5D94", "W": "#3DB88F", "BW": "#08395C"}
+_IDLE, STUCK = "#C8C8C8", "#D55E00"
 _WIDTH, _POINTS_ACROSS = 9, 560  # the figure's, in inches, and about that of its chart
 _MOST_LANES, _MOST_LABELS, _MOST_BOXES = 24, 600, 3000
 _SAMPLES_ACROSS = 4000
@@ -76,6 +76,25 @@ def draw_schedule(
     return picture
 
 
+def stages_in(actions: Sequence[Step]) -> list[int]:
+    """The stages that get a lane in a rank's row: a misplaced one too."""
+    return sorted({action.stage for action in actions})
+
+
+def idle_spans(timing: Timing, rank: int) -> list[tuple[float, float]]:
+    gaps = zip((0.0, *timing.ends[rank]), (*timing.starts[rank], timing.makespan))
+    return [(free, busy) for free, busy in gaps if busy > free]
+
+
+def in_flight(timing: Timing, rank: int) -> dict[float, float]:
+    """How many microbatches the rank has in flight, from each of these times on."""
+    schedule, chunks, levels = timing.schedule, 0, {0.0: 0.0}
+    for (kind, _, _), start, end in zip(schedule.steps[rank], timing.starts[rank], timing.ends[rank]):
+        chunks += HOLDS[kind]
+        levels[start if kind == "F" else end] = chunks * schedule.ranks / schedule.stages
+    return levels | {timing.makespan: chunks * schedule.ranks / schedule.stages}
+
+
 def _summary(timing: Timing) -> str:
     if not timing.problems:
         return repr(timing)
@@ -84,7 +103,7 @@ def _summary(timing: Timing) -> str:
 
 
 def _lanes(schedule: Schedule) -> Lanes:
-    stages = [sorted({step.stage for step in row}) for row in schedule.steps]
+    stages = list(map(stages_in, schedule.steps))
     apart = sum(map(len, stages)) <= _MOST_LANES
     return {
         (rank, stage): (rank - 0.44 + place * height * apart, height)
@@ -109,17 +128,13 @@ def _box(start: float, end: float, top: float, height: float) -> list[tuple[floa
 
 
 def _draw_boxes(axes: Axes, timing: Timing, lanes: Lanes) -> None:
-    gaps = [
-        _box(free, busy, rank - 0.44, 0.88)
-        for rank, (starts, ends) in enumerate(zip(timing.starts, timing.ends))
-        for free, busy in zip((0.0, *ends), (*starts, timing.makespan))
-        if busy > free
-    ]
+    ranks = range(timing.schedule.ranks)
+    gaps = [_box(*span, rank - 0.44, 0.88) for rank in ranks for span in idle_spans(timing, rank)]
     idle = PolyCollection(gaps, facecolor="white", edgecolor=_IDLE, hatch="////", linewidth=0)
     axes.add_collection(idle)
     taken = _taken(timing)
     boxes = [_box(start, end, *lanes[rank, step.stage]) for rank, step, start, end in taken]
-    fills = [_FILLS[step.kind] for _, step, _, _ in taken]
+    fills = [FILLS[step.kind] for _, step, _, _ in taken]
     line = 0.7 if max(map(len, timing.ends)) <= 150 else 0
     axes.add_collection(PolyCollection(boxes, facecolors=fills, edgecolor="white", linewidth=line))
 
@@ -148,8 +163,8 @@ def _label_boxes(axes: Axes, timing: Timing, lanes: Lanes, axis_end: float) -> N
 def _draw_samples(axes: Axes, timing: Timing) -> None:
     """Too many boxes to draw: colour each moment by what runs then."""
     times = (np.arange(_SAMPLES_ACROSS) + 0.5) / _SAMPLES_ACROSS * timing.makespan
-    codes = {kind: code for code, kind in enumerate(_FILLS)}
-    palette = np.array([*map(to_rgb, _FILLS.values()), to_rgb("white")])
+    codes = {kind: code for code, kind in enumerate(FILLS)}
+    palette = np.array([*map(to_rgb, FILLS.values()), to_rgb("white")])
     rows = []
     for steps, starts, ends in zip(timing.schedule.steps, timing.starts, timing.ends):
         index = np.searchsorted(starts, times, side="right")  # 0 is before the first step
@@ -166,7 +181,7 @@ def _draw_stuck(axes: Axes, timing: Timing, lanes: Lanes, width: float) -> None:
     for rank, step in _stuck(timing).items():
         top, height = lanes[rank, step.stage]
         middles[rank] = top + height / 2
-        box = Rectangle((left, top), 0.6 * width, height, facecolor="white", edgecolor=_STUCK)
+        box = Rectangle((left, top), 0.6 * width, height, facecolor="white", edgecolor=STUCK)
         axes.add_patch(box).set(linestyle="--", linewidth=1.3)
         if timing.schedule.ranks <= _MOST_LANES:
             text = f"{step.kind}{step.microbatch}"
@@ -175,7 +190,7 @@ def _draw_stuck(axes: Axes, timing: Timing, lanes: Lanes, width: float) -> None:
         ring = [middles[r] for r in problem.ranks if r is not None and problem.kind == "cycle"]
         for here, there in zip(ring, ring[1:] + ring[:1]):
             bend = (-1 if there > here else 1) * (0.35 if there > here else 0.8) / abs(there - here)
-            arrow = {"arrowstyle": "->", "color": _STUCK, "connectionstyle": f"arc3,rad={bend}"}
+            arrow = {"arrowstyle": "->", "color": STUCK, "connectionstyle": f"arc3,rad={bend}"}
             x = left + 0.61 * width
             axes.annotate("", (x, there), (x, here), arrowprops=arrow)
 
@@ -195,16 +210,11 @@ def _name_rows(axes: Axes, schedule: Schedule, lanes: Lanes) -> None:
 
 
 def _draw_held(axes: Axes, timing: Timing) -> None:
-    schedule = timing.schedule
     as_chart(axes, "", "microbatches\nheld")
-    shown = sorted({round(place * (schedule.ranks - 1) / 3) for place in range(4)})
+    shown = sorted({round(place * (timing.schedule.ranks - 1) / 3) for place in range(4)})
     for rank, dashes in zip(shown, _DASHES):
-        steps = list(zip(schedule.steps[rank], timing.starts[rank], timing.ends[rank]))
-        times = [start if step.kind == "F" else end for step, start, end in steps]
-        chunks = itertools.accumulate(HOLDS[step.kind] for step, _, _ in steps)
-        levels = {0.0: 0} | dict(zip(times, chunks))  # of two changes at one time, the last counts
-        held = np.array(list(levels.values())) * schedule.ranks / schedule.stages
-        (line,) = axes.step([*levels, timing.makespan], [*held, held[-1]], where="post")
+        levels = in_flight(timing, rank)
+        (line,) = axes.step(list(levels), list(levels.values()), where="post")
         line.set(color=rank_colour(rank), linestyle=dashes, linewidth=1.4, label=f"rank {rank}")
     axes.set_ylim(0, 1.08 * max(*timing.peak_microbatches, 1))
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
@@ -213,9 +223,9 @@ def _draw_held(axes: Axes, timing: Timing) -> None:
 
 def _legend(timing: Timing) -> list[Patch]:
     used = {step.kind for row in timing.schedule.steps for step in row}
-    handles = [Patch(facecolor=_FILLS[k], label=f"{k}: {KINDS[k]}") for k in KINDS if k in used]
+    handles = [Patch(facecolor=FILLS[k], label=f"{k}: {KINDS[k]}") for k in KINDS if k in used]
     hatch = "////" if sum(map(len, timing.ends)) <= _MOST_BOXES else None
     handles.append(Patch(facecolor="white", edgecolor=_IDLE, hatch=hatch, label="idle"))
     if _stuck(timing):
-        handles.append(Patch(facecolor="white", edgecolor=_STUCK, linestyle="--", label="stuck"))
+        handles.append(Patch(facecolor="white", edgecolor=STUCK, linestyle="--", label="stuck"))
     return handles

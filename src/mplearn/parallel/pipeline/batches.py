@@ -69,10 +69,8 @@ class Batch:
     def backward(self, gradients: Mapping[int, Tensor], sizes: Sequence[int]) -> None:
         """Pass the microbatches' input gradients on, to whatever made the inputs."""
         if self.inputs is not None and gradients:
-            whole = torch.zeros_like(self.inputs)
-            for i, gradient in gradients.items():
-                whole.narrow(0, sum(sizes[:i]), sizes[i]).copy_(gradient)
-            self.inputs.backward(whole)
+            parts = self.inputs.split_with_sizes(list(sizes))
+            torch.autograd.backward([parts[i] for i in gradients], list(gradients.values()))
 
 
 def share_of_mean(

@@ -20,7 +20,7 @@ from . import validation
 from .batches import Batch, SummedLoss, check_is_summed, share_of_mean
 from .p2p import P2PCommunicator, Program, program_of, receiving_early
 from .schedule import Schedule, Step
-from .shapes import KnownShapes, ShapeCache, broadcast_meta, check_unchanged
+from .shapes import KnownShapes, ShapeCache, TensorMeta, check_unchanged, header_for
 from .split_backward import postponing
 from .stage import StageRunner
 from .tied import TiedParameters, shared_parameters
@@ -132,19 +132,15 @@ class Pipeline(ParallelModule):
 
     def share(self, tensor: Tensor | None) -> Tensor:
         """Give every rank a tensor from the last stage's rank, such as the next token."""
-        if self._rank != self._last_rank:
-            tensor = None
-        elif isinstance(tensor, Tensor):
-            tensor = tensor.detach()
-        else:
-            raise ValueError(
-                f"The last stage's rank must give a tensor, not {type(tensor).__name__}."
-            )
+        given = [tensor.detach()] if isinstance(tensor, Tensor) else []
+        if self._rank == self._last_rank and not given:
+            raise ValueError(f"The last stage's rank must give a tensor, not {type(tensor).__name__}.")
+        tensor, device = given[0] if self._rank == self._last_rank else None, self._device(given)
         if tensor is not None and self.schedule.ranks == 1:
             return tensor
-        device = self._device([] if tensor is None else [tensor])
-        meta = broadcast_meta(tensor, self._last_rank, self.group, device)
-        tensor = meta.empty(device) if tensor is None else tensor.contiguous()
+        header = header_for(tensor, device)
+        dist.broadcast(header, group=self.group, group_src=self._last_rank)
+        tensor = TensorMeta.read(header).empty(device) if tensor is None else tensor.contiguous()
         dist.broadcast(tensor, group=self.group, group_src=self._last_rank)
         return tensor
 
@@ -212,11 +208,10 @@ class Pipeline(ParallelModule):
         loss = torch.stack(losses).sum() if losses else torch.zeros((), device=device)
         if self.schedule.ranks == 1:
             return loss
-        key, has_last = (self.schedule.stages - 1, 0), self._rank == self._last_rank
+        key = self.schedule.stages - 1, 0
         if key not in shapes:  # the last stage decides the dtype
-            given = loss if has_last else None
-            shapes[key] = broadcast_meta(given, self._last_rank, self.group, device)
-        elif has_last:
+            shapes[key] = TensorMeta.of(self.share(loss))
+        elif self._rank == self._last_rank:
             check_unchanged("The loss", loss, shapes[key])
         loss = loss.to(shapes[key].dtype)
         dist.all_reduce(loss, group=self.group)

@@ -111,8 +111,7 @@ class P2PCommunicator:
         if tensor is None:  # the stage ignored its input, which the other end cannot know
             tensor = self._shapes[key[1:]].empty(self._device).zero_()
         elif meta is None:
-            meta = self._shapes[key[1:]] = TensorMeta.of(tensor)
-            header = [header_for(meta, self._device)]
+            self._shapes[key[1:]], header = TensorMeta.of(tensor), [header_for(tensor, self._device)]
         elif not key.is_gradient:
             check_unchanged(f"Stage {key.boundary}'s output", tensor, meta)
         return [*header, tensor.detach().contiguous()]

@@ -46,12 +46,6 @@ def diagnose(schedule: Schedule, reached: Sequence[int]) -> tuple[Problem, ...]:
     )
 
 
-def refuse(problems: Sequence[Problem]) -> None:
-    if problems:
-        more = f" find_problems lists {len(problems) - 1} more." if len(problems) > 1 else ""
-        raise ValueError(f"This schedule cannot run. {problems[0]}{more}")
-
-
 def _is_complete(schedule: Schedule) -> bool:
     """A quick count, for a schedule that runs to its end: there every W has had its B."""
     kinds = Counter(map(itemgetter(0), itertools.chain(*schedule.steps)))

@@ -10,10 +10,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-
-from ..shards import Group
 
 _DTYPES = sorted(
     {value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str
@@ -46,10 +43,11 @@ class TensorMeta(NamedTuple):
 KnownShapes = dict[tuple[int, int], TensorMeta]  # by boundary and microbatch
 
 
-def header_for(meta: TensorMeta | None, device: torch.device) -> Tensor:
+def header_for(tensor: Tensor | None, device: torch.device) -> Tensor:
     """Given None, a blank one to receive into."""
     numbers = []
-    if meta is not None:
+    if tensor is not None:
+        meta = TensorMeta.of(tensor)
         if len(meta.shape) > _MOST_DIMENSIONS:
             raise ValueError(f"At most {_MOST_DIMENSIONS} dimensions can be sent. Flatten {meta}.")
         numbers = [_DTYPES.index(meta.dtype), meta.requires_grad, len(meta.shape), *meta.shape]
@@ -61,15 +59,6 @@ def integers(numbers: Sequence[int], device: torch.device) -> Tensor:
     return torch.tensor(
         numbers, dtype=torch.int64, device="cpu" if device.type == "meta" else device
     )
-
-
-def broadcast_meta(
-    tensor: Tensor | None, source: int, group: Group, device: torch.device
-) -> TensorMeta:
-    """Describe to every rank a tensor that only `source` has."""
-    header = header_for(None if tensor is None else TensorMeta.of(tensor), device)
-    dist.broadcast(header, group=group, group_src=source)
-    return TensorMeta.read(header)
 
 
 def check_unchanged(what: str, tensor: Tensor, expected: TensorMeta) -> None:

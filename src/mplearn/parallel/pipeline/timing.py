@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from numbers import Real
 
-from .problems import Problem, diagnose, refuse
+from .problems import Problem, diagnose
 from .schedule import Schedule
 
 Cost = float | Iterable[float]
@@ -105,8 +105,9 @@ def time_schedule(
     delays = [delay if here != there else 0.0 for delay, (here, there) in boundaries]
     starts, ends = _run_clock(schedule, costs, delays)
     problems = diagnose(schedule, list(map(len, ends)))
-    if not partial:
-        refuse(problems)
+    if problems and not partial:
+        more = f" find_problems lists {len(problems) - 1} more." if len(problems) > 1 else ""
+        raise ValueError(f"This schedule cannot run. {problems[0]}{more}")
     return Timing(schedule, tuple(map(tuple, starts)), tuple(map(tuple, ends)), problems)
 
 

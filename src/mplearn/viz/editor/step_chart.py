@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import ipywidgets
 
 from mplearn.parallel.pipeline import Step, Timing
 from mplearn.parallel.pipeline.schedule import KINDS
-from mplearn.parallel.pipeline.timing import HOLDS
 from mplearn.viz.editor.edits import Place
-from mplearn.viz.schedules import _FILLS
+from mplearn.viz.schedules import FILLS, STUCK, idle_spans, in_flight, stages_in
 from mplearn.viz.style import INK, WHOLE, rank_colour
 
-BAD, _PICKED = "#D55E00", "#FFD84D"
-
-# In pixels.
-_LANE, _MEMORY, _LETTER, _PADDING = 26, 18, 7, 6
+_PICKED = "#FFD84D"
+_LANE, _MEMORY, _LETTER, _PADDING = 26, 18, 7, 6  # in pixels
 
 
 class StepChart(ipywidgets.HBox):
@@ -30,7 +27,7 @@ class StepChart(ipywidgets.HBox):
         self._styles = {
             look: ipywidgets.ButtonStyle(button_color=fill, text_color=ink, font_size="11px")
             for look, (fill, ink) in {
-                **{kind: (fill, "white" if "B" in kind else INK) for kind, fill in _FILLS.items()},
+                **{kind: (fill, "white" if "B" in kind else INK) for kind, fill in FILLS.items()},
                 "never": ("white", INK),
                 "picked": (_PICKED, INK),
             }.items()
@@ -53,7 +50,7 @@ class StepChart(ipywidgets.HBox):
         most = max(*timing.peak_microbatches, cap or 0, 1)
 
         for rank, (row, steps) in enumerate(zip(self.rows, schedule.steps)):
-            lanes, free = _lanes(steps), 0.0
+            lanes, free = stages_in(steps), 0.0
             for position, (step, (start, stop)) in enumerate(zip(steps, spans[rank])):
                 place, is_taken = Place(rank, position), position < len(timing.ends[rank])
                 look = "picked" if place == picked else step.kind if is_taken else "never"
@@ -113,10 +110,6 @@ def describe(step: Step, rank: int) -> str:
     return f"{KINDS[step.kind]} of microbatch {step.microbatch}, stage {step.stage}, rank {rank}"
 
 
-def _lanes(steps: Sequence[Step]) -> list[int]:
-    return sorted({step.stage for step in steps})
-
-
 def _spans(timing: Timing, rank: int, lengths: Mapping[Step, float]) -> list[tuple[float, float]]:
     never = timing.schedule.steps[rank][len(timing.ends[rank]) :]
     first = timing.makespan + min(lengths.values()) / 2
@@ -126,7 +119,7 @@ def _spans(timing: Timing, rank: int, lengths: Mapping[Step, float]) -> list[tup
 
 def _border(is_blamed: bool, is_picked: bool, is_taken: bool) -> str:
     if is_blamed:
-        return f"2px solid {BAD}"
+        return f"2px solid {STUCK}"
     if is_picked:
         return f"2px solid {INK}"
     return f"1px {'solid' if is_taken else 'dashed'} {WHOLE}"
@@ -138,21 +131,16 @@ def _idle_html(timing: Timing, rank: int, end: float, height: int) -> str:
     style = f"position:absolute;bottom:0;height:{height}px;opacity:0.6;background:{stripes}"
     gaps = "".join(
         f'<div style="{style};left:{free / end:.3%};width:{(busy - free) / end:.3%}"></div>'
-        for free, busy in zip((0.0, *timing.ends[rank]), (*timing.starts[rank], timing.makespan))
-        if busy > free
+        for free, busy in idle_spans(timing, rank)
     )
     return f'<div style="position:relative">{gaps}</div>'
 
 
 def _memory_html(timing: Timing, rank: int, end: float, most: float, cap: float | None) -> str:
     """The microbatches held, as an area under the rank's steps, and the cap as a dashed line."""
-    schedule, held, points = timing.schedule, 0.0, [(0.0, 0.0)]
-    for step, start, stop in zip(schedule.steps[rank], timing.starts[rank], timing.ends[rank]):
-        time = start if step.kind == "F" else stop
-        points.append((time, held))
-        held += HOLDS[step.kind] * schedule.ranks / schedule.stages
-        points.append((time, held))
-    points += [(timing.makespan, held), (timing.makespan, 0.0)]
+    levels = itertools.pairwise(in_flight(timing, rank).items())
+    points = [(time, level) for (start, level), (stop, _) in levels for time in (start, stop)]
+    points = [(0.0, 0.0), *points, (timing.makespan, 0.0)]
     outline = " ".join(f"{100 * time / end:.3f},{100 * level / most:.1f}" for time, level in points)
     shapes = f'<polygon points="{outline}" fill="{rank_colour(rank)}" opacity="0.85"/>'
     if cap is not None:
@@ -167,11 +155,11 @@ def _memory_html(timing: Timing, rank: int, end: float, most: float, cap: float 
 def _names_html(timing: Timing, cap: float | None) -> str:
     lines = []
     for rank, (steps, peak) in enumerate(zip(timing.schedule.steps, timing.peak_microbatches)):
-        lanes = _lanes(steps) or [rank]
+        lanes = stages_in(steps) or [rank]
         for lane, stage in enumerate(lanes):
             name = f"<b>rank {rank}</b> " * (lane == 0) + f"stage {stage}" * (lanes != [rank])
             lines.append(f'<div style="height:{_LANE}px;line-height:{_LANE}px">{name}</div>')
-        mark = f'<b style="color:{BAD}">✗</b> ' * (cap is not None and peak > cap)
+        mark = f'<b style="color:{STUCK}">✗</b> ' * (cap is not None and peak > cap)
         style = f"height:{_MEMORY + 8}px;line-height:{_MEMORY}px;font-size:11px"
         lines.append(f'<div style="{style}">{mark}holds {peak:.3g}</div>')
     return f'<div style="text-align:right;white-space:nowrap">{"".join(lines)}</div>'
