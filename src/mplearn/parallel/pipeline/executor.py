@@ -134,7 +134,9 @@ class Pipeline(ParallelModule):
         """Give every rank a tensor from the last stage's rank, such as the next token."""
         given = [tensor.detach()] if isinstance(tensor, Tensor) else []
         if self._rank == self._last_rank and not given:
-            raise ValueError(f"The last stage's rank must give a tensor, not {type(tensor).__name__}.")
+            raise ValueError(
+                f"The last stage's rank must give a tensor, not {type(tensor).__name__}."
+            )
         tensor, device = given[0] if self._rank == self._last_rank else None, self._device(given)
         if tensor is not None and self.schedule.ranks == 1:
             return tensor

@@ -99,29 +99,30 @@ class P2PCommunicator:
             self._inbox[key] = tensor, None
             return
         self.post_receives(before=Transfer(key, here, there))
-        for each in self._to_send(key, tensor):
+        for each in (part.detach().contiguous() for part in self._to_send(key, tensor)):
             self._sends.append((each, dist.isend(each, group=self._group, group_dst=there)))
         self._has_just_sent = True
 
     def _to_send(self, key: MessageKey, tensor: Tensor | None) -> list[Tensor]:
         """The tensor, after a header if the receiver does not know its shape. `_irecv` mirrors this."""
-        meta, header = self._shapes.get(key[1:]), []
-        if key.is_gradient and not self._shapes[key[1:]].requires_grad:
-            return []
-        if tensor is None:  # the stage ignored its input, which the other end cannot know
-            tensor = self._shapes[key[1:]].empty(self._device).zero_()
-        elif meta is None:
-            self._shapes[key[1:]], header = TensorMeta.of(tensor), [header_for(tensor, self._device)]
-        elif not key.is_gradient:
+        meta = self._shapes.get((key.boundary, key.microbatch))
+        if key.is_gradient and meta is not None:
+            if not meta.requires_grad:
+                return []
+            # With None, the stage ignored its input, which the other end cannot know.
+            return [meta.empty(self._device).zero_() if tensor is None else tensor]
+        assert tensor is not None
+        if meta is not None:
             check_unchanged(f"Stage {key.boundary}'s output", tensor, meta)
-        return [*header, tensor.detach().contiguous()]
+            return [tensor]
+        self._shapes[key.boundary, key.microbatch] = TensorMeta.of(tensor)
+        return [header_for(tensor, self._device), tensor]
 
     def _irecv(self, key: MessageKey, source: int) -> None:
-        if key[1:] not in self._shapes:
+        if (meta := self._shapes.get((key.boundary, key.microbatch))) is None:
             header = header_for(None, self._device)
             dist.recv(header, group=self._group, group_src=source)
-            self._shapes[key[1:]] = TensorMeta.read(header)
-        meta = self._shapes[key[1:]]
+            meta = self._shapes[key.boundary, key.microbatch] = TensorMeta.read(header)
         if key.is_gradient and not meta.requires_grad:
             self._inbox[key] = None, None
             return

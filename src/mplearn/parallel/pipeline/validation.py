@@ -72,7 +72,7 @@ def agree(
     group: Group,
     device: torch.device,
 ) -> tuple[int, Hashable]:
-    """One small all-gather tells every rank the batch's size, and this call's key in the shape cache."""
+    """One small all-gather tells every rank the batch's size, and the call's key in the shape cache."""
     state = [(each.requires_grad, each.dtype) for each in stages.parameters()]
     modes = [module.training for module in stages.values()]
     autocast = is_autocasting(device) and torch.get_autocast_dtype(device.type)
