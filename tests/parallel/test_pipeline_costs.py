@@ -8,8 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mplearn
 from mplearn.parallel.pipeline import Pipeline, Schedule, build_schedule, time_schedule
-from mplearn.parallel.pipeline.graphs import finish_backward
-from mplearn.parallel.pipeline.split_backward import postponing
+from mplearn.parallel.pipeline.split_backward import finish_backward, postponing
 from mplearn.parallel.weight_gradients import linear
 from mplearn.performance import restart_measuring
 

@@ -153,7 +153,3 @@ def test_early_receives_move_up_one_step():
     program = program_of(1, build_schedule("gpipe", 2, 2), 2, backward=True)
     assert words(program) == "recv F0@1 recv F1@1 BW0@1 send BW1@1 send"
     assert words(receiving_early(program, 1)) == "recv recv F0@1 F1@1 BW0@1 send BW1@1 send"
-
-    # Where the two cross, the activation is ahead of the gradient, so it too arrives early.
-    program = receiving_early(program_of(1, build_schedule("1f1b", 2, 3), 3, backward=True), 1)
-    assert words(program).endswith("F1@1 recv BW1@1 send F2@1 BW2@1 send")

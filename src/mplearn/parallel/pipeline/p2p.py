@@ -24,9 +24,9 @@ from .timing import time_schedule
 class MessageKey(NamedTuple):
     """The activation that crosses from stage `boundary` to the next, or its gradient coming back."""
 
-    is_gradient: bool  # first, for sorting: see `program_of`
     boundary: int
     microbatch: int
+    is_gradient: bool = False
 
 
 class Transfer(NamedTuple):
@@ -59,18 +59,18 @@ class P2PCommunicator:
         self._has_just_sent = False
 
     def recv_forward(self, stage: int, i: int) -> Tensor | None:
-        return self._recv(MessageKey(False, stage - 1, i)) if stage > 0 else None
+        return self._recv(MessageKey(stage - 1, i)) if stage > 0 else None
 
     def send_forward(self, stage: int, i: int, y: Tensor) -> None:
         if stage < self._last:
-            self._send(MessageKey(False, stage, i), y, stage, stage + 1)
+            self._send(MessageKey(stage, i), y, stage, stage + 1)
 
     def recv_backward(self, stage: int, i: int) -> Tensor | None:
-        return self._recv(MessageKey(True, stage, i)) if stage < self._last else None
+        return self._recv(MessageKey(stage, i, is_gradient=True)) if stage < self._last else None
 
     def send_backward(self, stage: int, i: int, grad_x: Tensor | None) -> None:
         if stage > 0:
-            self._send(MessageKey(True, stage - 1, i), grad_x, stage, stage - 1)
+            self._send(MessageKey(stage - 1, i, is_gradient=True), grad_x, stage, stage - 1)
 
     def post_receives(self, before: Step | Transfer) -> None:
         """Start, without waiting, the receives that stand in the line before this entry."""
@@ -131,11 +131,7 @@ class P2PCommunicator:
 
 
 def program_of(rank: int, schedule: Schedule, microbatches: int, backward: bool) -> Program:
-    """One rank's part of the line, for the first few microbatches. Predicted time gives the order.
-
-    Where an activation and a gradient cross, the activation goes first, so the later stage can start
-    to receive it early. That stage has the loss to compute, and is more often the slower one.
-    """
+    """One rank's part of the line, for the first few microbatches. Predicted time gives the order."""
     wanted = Schedule(
         [each for each in row if each.microbatch < microbatches and (backward or each.kind == "F")]
         for row in schedule.steps
@@ -173,4 +169,4 @@ def _transfer_after(action: Step, source: int, schedule: Schedule) -> Transfer |
     destination = schedule.placement[to]
     if destination is None or destination == source:
         return None
-    return Transfer(MessageKey(to < stage, min(stage, to), i), source, destination)
+    return Transfer(MessageKey(min(stage, to), i, to < stage), source, destination)

@@ -7,9 +7,10 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..weight_gradients import WeightGradStore, linear
+from ..weight_gradients import GradientFrom, WeightGradStore, linear
 
 
 @contextlib.contextmanager
@@ -28,6 +29,17 @@ def postponing(model: nn.Module, postponed: WeightGradStore) -> Iterator[None]:
                 undo.callback(vars(module).pop, "forward")
                 vars(module)["forward"] = functools.partial(_forward, module, postponed)
         yield
+
+
+def finish_backward(work: WeightGradStore) -> None:
+    """Do what a backward deferred. It runs within autograd, so a profiler counts it as backward."""
+
+    def do_all() -> None:
+        while work:
+            work.pop()()  # which frees that layer's input and gradient
+
+    if work:
+        GradientFrom.apply(torch.empty(0, device="cpu", requires_grad=True), do_all).backward()
 
 
 def _forward(layer: Any, postponed: WeightGradStore, input: Tensor) -> Tensor:

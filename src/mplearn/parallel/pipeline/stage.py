@@ -1,8 +1,13 @@
-"""One stage's forward and backward passes, and what it keeps between them."""
+"""One stage's forward and backward passes, and what it keeps between them.
+
+The plain way is to keep the input x as a leaf and the output y, then call `y.backward(grad_y)` and
+read `x.grad`. But that keeps x and y in memory, needed or not. Here only their graph is kept.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..weight_gradients import WeightGradStore
+from ..weight_gradients import GradientFrom, WeightGradStore
 from .batches import Microbatch, SummedLoss
-from .graphs import end_graph, finish_backward, start_graph
+from .split_backward import finish_backward
 
 
 class StageOutput(NamedTuple):
@@ -50,7 +55,10 @@ class StageRunner:
         inputs, targets, keywords, share = self.microbatches[i]
         x = inputs if x is None else x
         assert x is not None
-        y, losses = self.module(start_graph(x, self.grad_x, i), **keywords), []
+        if x.requires_grad:  # backward will put its gradient in grad_x[i]
+            anchor = torch.empty(0, device="cpu", requires_grad=True)
+            x = _GraphStart.apply(anchor, x.detach, self.grad_x, i)
+        y, losses = self.module(x, **keywords), []
         if isinstance(y, StageOutput):
             y, losses = y.output, [share * self._checked(y.aux_loss)]
 
@@ -64,15 +72,19 @@ class StageRunner:
         elif self.is_last:
             self.outputs[i] = y.detach()
         self.losses += [loss.detach() for loss in losses]
-        self._in_flight[i] = None if self.is_last else end_graph(y, self.grad_y, i), losses
+
+        end = None  # a scalar in y's place. Its backward pops grad_y[i], which is freed once used
+        if not self.is_last and y.requires_grad:
+            end = GradientFrom.apply(y, functools.partial(self.grad_y.pop, i))
+        self._in_flight[i] = end, losses
         return y
 
     def backward(self, i: int, defer_weights: bool) -> Tensor | None:
         """Backpropagate `grad_y[i]` and this stage's losses. Return the input's gradient, if any."""
-        y, losses = self._in_flight.pop(i)
+        end, losses = self._in_flight.pop(i)
         roots = [loss for loss in losses if loss.requires_grad]
-        if y is not None and self.grad_y[i] is not None:
-            roots.append(y)
+        if end is not None and self.grad_y[i] is not None:
+            roots.append(end)
         if roots:
             with _without_autocast(self.device):
                 torch.autograd.backward(roots)
@@ -93,6 +105,22 @@ class StageRunner:
                 f"Stage {self.number}'s aux_loss must be a scalar tensor, such as a mean, not {found}."
             )
         return aux_loss
+
+
+class _GraphStart(torch.autograd.Function):
+    """Autograd records this for `anchor`'s sake. If x were an argument, the graph would keep it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: Tensor, get_x: Callable[[], Tensor], grad_x: Any, i: int
+    ) -> Tensor:
+        ctx.grad_x, ctx.i = grad_x, i
+        return get_x()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        ctx.grad_x[ctx.i] = grad
+        return None, None, None, None
 
 
 def is_autocasting(device: torch.device) -> bool:
