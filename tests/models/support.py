@@ -35,6 +35,10 @@ def batch(config, device="cpu", size=3, length=11):
     return tokens.to(device), targets.to(device)
 
 
+def is_sim(options):
+    return options["backend"] == "sim"
+
+
 def packed(tokens):
     """A mask and positions. These restart inside a document too: RoPE sees only differences."""
     return make_masks(tokens, 3).attention, make_masks(tokens % 5, 3).positions

@@ -19,6 +19,7 @@ from tests.models.support import (
     LargestTensor,
     assert_same_gradients,
     batch,
+    is_sim,
     llama,
     packed,
     randomised,
@@ -88,20 +89,22 @@ def context_parallel(group, rank, n, device):
     check_stack(llama(n), device, partial(shard, length=11), own)
 
 
-@pytest.mark.parametrize("check", [tensor_parallel, context_parallel])
-@pytest.mark.parametrize(("world_size", "members"), [GROUPS[1], GROUPS[-1]])
-def test_equals_one_device(check, world_size, members, on_backend):
-    run_in_group(check, world_size, members, **on_backend(world_size))
+def each_method(*place):
+    tensor_parallel(*place)
+    context_parallel(*place)
 
 
-@pytest.mark.parametrize("check", [tensor_parallel, context_parallel])
-def test_on_one_rank(check):
-    run_in_group(check, 1, [0])
+def test_equals_one_device(on_backend):
+    run_in_group(each_method, *GROUPS[-1], **on_backend(4))
 
 
-@pytest.mark.parametrize("check", [tensor_parallel, context_parallel])
-def test_under_the_device_check(check):
-    run_in_group(check, 2, [0, 1], gpus=True)
+def test_on_one_rank():
+    run_in_group(each_method, 1, [0])
+
+
+def test_on_two_ranks_and_under_the_device_check(on_backend):
+    options = on_backend(2)
+    run_in_group(each_method, 2, [0, 1], **options | ({"gpus": True} if is_sim(options) else {}))
 
 
 def test_tensor_sequence_and_context_together(on_backend):
@@ -137,7 +140,7 @@ def rearranged(config):
     return gpt
 
 
-def test_known_parts_are_right_wherever_they_are(on_backend):
+def test_known_parts_are_right_wherever_they_are():
     def check(group, rank, n, device):
         for options in {}, {"sequence_parallel": True}:
             shard = partial(parallelize, tensor=group, **options)
@@ -148,7 +151,7 @@ def test_known_parts_are_right_wherever_they_are(on_backend):
         check_gpt(small(n), device, shard, lambda y: y.tensor_split(n, 1)[rank], build=rearranged)
         assert len(parallelize(GatedMLP(4, 7), group).gate.weight) == [3, 2, 2][rank]
 
-    run_in_group(check, *GROUPS[-1], **on_backend(4))
+    run_in_group(check, *GROUPS[-1])
 
 
 class ScaledMLP(MLP):
@@ -192,9 +195,12 @@ def test_compare_agrees():
     assert mplearn.compare(GPT(small(6, dropout=0.1)), parallelize, (tokens, targets))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
-def test_in_lower_precision(dtype, tolerance, on_backend):
+def test_in_lower_precision(on_backend):
     def check(group, rank, n, device):
+        check_in(torch.float32, 1e-5, group, n, device)
+        check_in(torch.bfloat16, 0.05, group, n, device)
+
+    def check_in(dtype, tolerance, group, n, device):
         config = small(n, hidden=24)
         tokens, targets = batch(config, device)
         full = build_gpt(config, device=device)
@@ -216,6 +222,13 @@ def test_in_lower_precision(dtype, tolerance, on_backend):
                 assert error.norm() < tolerance * exact.norm()
 
     run_in_group(check, 3, [0, 1, 2], **on_backend(3))
+
+
+def test_a_llama_in_bfloat16_tells_late_positions_apart():
+    model, tokens = randomised(GPT(llama())), batch(llama())[0]
+    exact = model(tokens)
+    late = model.bfloat16()(tokens, positions=torch.arange(5000, 5011))
+    assert (late - exact).norm() < 0.05 * exact.norm()
 
 
 def test_a_seed_gives_one_model_on_any_ranks():

@@ -45,7 +45,10 @@ def test_equals_one_device(world_size, members, on_backend):
 
 def with_everything(_group, rank, n, device):
     pipeline, context, tensor = init_device_mesh(device.type, (2, n // 4, 2)).get_all_groups()
-    for name, method, recompute in [("zb-h1", "ring", False), ("zb-v", "ulysses", True)]:
+    for name, method, recompute, config in [
+        ("zb-h1", "ring", False, small(2)),
+        ("zb-v", "ulysses", True, llama(4, tied=True)),
+    ]:
 
         def shard(whole, name=name, method=method, recompute=recompute):
             options = {"context": context, "context_method": method, "zigzag": True}
@@ -55,8 +58,7 @@ def with_everything(_group, rank, n, device):
             layers = [1, 1] if name == "zb-h1" else [0, 1, 1, 0]
             return PipelinedGPT(share, schedule, pipeline, layers=layers)
 
-        check_step(small(2), shard, device)
-        check_step(llama(4), shard, device, is_packed=recompute)
+        check_step(config, shard, device, is_packed=n == 8 or not config.has_rope)
 
 
 def test_with_tensor_and_sequence_parallelism(on_backend):

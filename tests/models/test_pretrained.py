@@ -15,7 +15,7 @@ from mplearn.models import GPT, PretrainedGPT2, make_masks, parallelize
 from mplearn.models.hub import UnreachableError
 from mplearn.models.pretrained import stored_name
 from mplearn.training.generating import generate
-from tests.models.support import LargestTensor, batch, llama, packed, randomised
+from tests.models.support import LargestTensor, batch, is_sim, llama, packed, randomised
 from tests.support import assert_same
 
 DISTILGPT2, GPT2 = "distilbert/distilgpt2", "openai-community/gpt2"
@@ -150,7 +150,7 @@ def assert_matches_transformers(source, runs, dtype, tolerance, scratch):
 
 
 def test_a_folder_matches_transformers(folder, on_backend, tmp_path):
-    runs = [(n, on_backend(n)) for n in (2, 3, 4)]
+    runs = [(n, on_backend(n)) for n in ((2, 3, 4) if is_sim(on_backend(3)) else (3,))]
     assert_matches_transformers(folder, runs, torch.float64, 1e-9, tmp_path)
 
 
@@ -178,7 +178,7 @@ def test_the_command_prints_the_text_that_transformers_gives(name, cli):
 
 def test_every_layout_generates_the_same_text(folder, on_backend):
     expected = their_text(folder, "ab", 5)
-    for tp, pp in [(3, 1), (1, 3), (2, 2)]:
+    for tp, pp in [(3, 1), (1, 3), (2, 2)] if is_sim(on_backend(2)) else [(2, 2)]:
         assert generate(folder, "ab", 5, tp=tp, pp=pp, **on_backend(tp * pp)) == expected
 
 

@@ -68,7 +68,7 @@ class Head(nn.Module):
         return self.scores((x * real).sum(1) / real.sum(1).clamp(min=1))  # [batch, classes]
 
 
-class Blocks(nn.Sequential):
+class EncoderBlocks(nn.Sequential):
     """Blocks in a row, each of which also gets the mask. A slice keeps its blocks' names."""
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -110,7 +110,7 @@ class EncoderClassifier(nn.Module):
         blocks: OrderedDict[str, nn.Module] = OrderedDict(embeddings=EncoderEmbeddings(config))
         blocks.update((f"layer{i}", EncoderLayer(config)) for i in range(layers))
         blocks["head"] = Head(config, classes)
-        self.blocks = Blocks(blocks)
+        self.blocks = EncoderBlocks(blocks)
 
     def forward(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
         return self.blocks(tokens, mask)

@@ -13,9 +13,6 @@ from torch import Tensor, nn
 from mplearn.config import TransformerConfig
 from mplearn.models.transformer import Transformer, attention_arguments, make_norm
 from mplearn.models.weights import TOKEN_EMBEDDING, Source, fill, random_source
-from mplearn.parallel.shards import IGNORE_INDEX
-
-IGNORED = IGNORE_INDEX  # TEMPORARY
 
 Share = TypeVar("Share", bound=nn.Module)
 
@@ -42,7 +39,7 @@ class Embeddings(nn.Module):
         return self.dropout(self.token(tokens) + self.position(positions))
 
 
-class CrossEntropy(nn.Module):
+class NextTokenLoss(nn.Module):
     """For logits [..., vocabulary] and targets [...]. It works in float32 at the least."""
 
     def forward(
@@ -66,7 +63,7 @@ class GPT(nn.Module):
             self.transformer = Transformer(config)
             self.norm: nn.Module | None = make_norm(config)
             self.head: nn.Module | None = nn.Linear(config.hidden, config.vocab, bias=False)
-        self.loss: nn.Module = CrossEntropy()
+        self.loss: nn.Module = NextTokenLoss()
         if config.tied:
             self.head.weight = self.get_parameter(TOKEN_EMBEDDING)
         if (device := torch.get_default_device()).type != "meta":

@@ -20,7 +20,6 @@ from mplearn.models.weights import Source
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-SIZES = HF_KEYS["gpt"]  # TEMPORARY
 # Our names, and those of `transformers`.
 _ENDS = {"embedding.token": "wte", "embedding.position": "wpe", "norm": "ln_f", "head": "lm_head"}
 _IN_A_LAYER = {

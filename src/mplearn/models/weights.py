@@ -32,7 +32,8 @@ def fill(
             continue
         if name == "head.weight" and gpt.config.tied:
             name = TOKEN_EMBEDDING
-        ranges = [(range(size),) for size in parameter.shape]  # of the whole, along each dimension
+        ranges: list[tuple[range, ...]]  # of the whole parameter, along each dimension
+        ranges = [(range(size),) for size in parameter.shape]
         for spec in specs.get(parameter, ()):
             ranges[spec.dim] = spec.ranges
         values = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
@@ -72,14 +73,3 @@ def random_source(shapes: Mapping[str, Sequence[int]], layers: int, seed: int) -
         return values
 
     return draw
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY, until training imports these from models.gpt
-    import importlib
-
-    if name not in ("random_weights", "whole_shapes"):
-        raise AttributeError(name)
-    gpt = importlib.import_module("mplearn.models.gpt")
-    if name == "random_weights":
-        return gpt.random_weights
-    return lambda config: lambda key: tuple(gpt.parameter_shapes(config)[key])

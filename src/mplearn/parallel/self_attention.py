@@ -76,7 +76,7 @@ class RoPE(nn.Module):
                 f"RoPE rotates pairs of features, so it needs an even head dimension, not "
                 f"{head_width}. Change the width or the number of heads."
             )
-        self.half, self.base = head_width // 2, base
+        self.pairs, self.base = head_width // 2, base
 
     def forward(self, q: Tensor, k: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
         """q and k are [batch, s, heads, d]. `positions` is [s] or [batch, s]: 0, 1, ... if None."""
@@ -89,8 +89,8 @@ class RoPE(nn.Module):
                 "the whole sequence's positions, and not this rank's shard of them."
             )
         exact = torch.promote_types(q.dtype, torch.float32)  # bfloat16 cannot tell 256 from 257
-        pairs = torch.arange(self.half, device=q.device, dtype=exact)
-        angles = positions[..., None, None] * self.base ** (-pairs / self.half)
+        i = torch.arange(self.pairs, device=q.device, dtype=exact)
+        angles = positions[..., None, None] * self.base ** (-i / self.pairs)
         cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)  # [batch, s, 1, d / 2]
 
         def rotate(x: Tensor) -> Tensor:

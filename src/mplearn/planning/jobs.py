@@ -103,6 +103,3 @@ class RunSetup:
         extra = self.job.model.layers % self.layout.stages
         more = {2 * p - extra} if self.layout.schedule == "zb-v" and extra > p else set()
         return [self.place(rank) for rank in sorted({0, p - 1} | more)]
-
-
-Setup = RunSetup  # TEMPORARY

@@ -6,7 +6,7 @@ import functools
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from mplearn.config import PRESETS, TransformerConfig  # noqa: F401  TEMPORARY
+from mplearn.config import TransformerConfig
 from mplearn.errors import UsageError
 
 _MOST = {"layers": 1024, "heads": 2**16, "key_heads": 2**16}  # any other size: 2³⁰

@@ -168,6 +168,3 @@ def _makespan(name: str, p: int, m: int, costs: tuple[Times, ...], delay: float)
         return timed(m)
     start = timed(few)
     return start + (timed(few + p) - start) * (m - few) / p
-
-
-Step = PlannedStep  # TEMPORARY
