@@ -39,7 +39,7 @@ class Embeddings(nn.Module):
         return self.dropout(self.token(tokens) + self.position(positions))
 
 
-class NextTokenLoss(nn.Module):
+class TokenCrossEntropy(nn.Module):
     """For logits [..., vocabulary] and targets [...]. It works in float32 at the least."""
 
     def forward(
@@ -63,7 +63,7 @@ class GPT(nn.Module):
             self.transformer = Transformer(config)
             self.norm: nn.Module | None = make_norm(config)
             self.head: nn.Module | None = nn.Linear(config.hidden, config.vocab, bias=False)
-        self.loss: nn.Module = NextTokenLoss()
+        self.loss: nn.Module = TokenCrossEntropy()
         if config.tied:
             self.head.weight = self.get_parameter(TOKEN_EMBEDDING)
         if (device := torch.get_default_device()).type != "meta":

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mplearn.models import parts
 from mplearn.models.encoder import EncoderLayer
-from mplearn.models.gpt import GPT, Embeddings, NextTokenLoss
+from mplearn.models.gpt import GPT, Embeddings, TokenCrossEntropy
 from mplearn.models.layers import GatedMLP
 from mplearn.models.transformer import MLP, SelfAttention, Transformer, TransformerLayer
 from mplearn.parallel import (
@@ -182,7 +182,7 @@ class _Conversion(NamedTuple):
 
 # A subclass comes before its base.
 _CONVERSIONS: dict[type, _Conversion] = {
-    GPT: _Conversion(_gpt, {"head": nn.Linear, "loss": NextTokenLoss}, is_open=True),
+    GPT: _Conversion(_gpt, {"head": nn.Linear, "loss": TokenCrossEntropy}, is_open=True),
     Embeddings: _Conversion(
         _embeddings,
         {"token": nn.Embedding, "position": nn.Embedding, "own_tokens": nn.Identity},
