@@ -30,15 +30,9 @@ class Cluster:
     gpus: int = 0  # simulated ones, on each node
 
     def __post_init__(self) -> None:
-        for name, value, least in (
-            ("ranks", self.world_size, 1),
-            ("nodes", self.nodes, 1),
-            ("GPUs", self.gpus, 0),
-        ):
-            if type(value) is not int or value < least:
-                raise UsageError(
-                    f"The number of {name} must be a whole number from {least}, not {value!r}."
-                )
+        check_whole("The number of ranks", self.world_size, 1)
+        check_whole("The number of nodes", self.nodes, 1)
+        check_whole("The number of GPUs", self.gpus, 0)
         if self.world_size % self.nodes:
             raise UsageError(
                 f"{self.world_size} ranks cannot be shared evenly among {self.nodes} nodes. "
@@ -156,8 +150,7 @@ class Layout:
         if self.chunks is None:
             object.__setattr__(self, "chunks", CHUNKS[self.schedule])
         for name in (*self.degrees, "chunks"):
-            if type(value := getattr(self, name)) is not int or value < 1:
-                raise UsageError(f"--{name} must be a whole number from 1, not {value!r:.40}.")
+            check_whole(_flag(name), getattr(self, name), 1)
         if self.schedule in ("1f1b", "interleaved"):
             object.__setattr__(self, "schedule", "1f1b" if self.chunks == 1 else "interleaved")
         elif self.chunks != (usual := CHUNKS[self.schedule]):
@@ -262,3 +255,9 @@ def divisors(number: int) -> list[int]:
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def check_whole(name: str, value: object, least: int, most: float = math.inf) -> None:
+    if type(value) is not int or not least <= value <= most:
+        limits = f"from {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise UsageError(f"{name} must be a whole number {limits}, not {value!r:.40}.")

@@ -1,6 +1,6 @@
 import torch
 
-from mplearn.training.batches import Sequences
+from mplearn.training.loop import Sequences
 
 
 def test_each_epoch_has_every_sequence_once_whatever_the_batches():

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from mplearn.parallel.modules import ShardSpec
 from mplearn.training.checkpoints.boxes import boxes_of
-from mplearn.training.checkpoints.storage import part_of
 
 
 @given(st.lists(st.integers(1, 5), max_size=4), st.data())
@@ -24,6 +23,7 @@ def test_any_run_of_any_shard_is_boxes_of_the_whole(shape, data):
     values = torch.full([stop - first], -1)
     boxes = boxes_of("x", values, first, shard.shape, specs)
     for box in boxes:
-        box.values.copy_(part_of(whole, box.offsets, box.values.shape))
+        place = tuple(slice(at, at + size) for at, size in zip(box.offsets, box.values.shape))
+        box.values.copy_(whole[place])
     assert torch.equal(values, shard.flatten()[first:stop])
     assert sum(box.values.numel() for box in boxes) == len(values)

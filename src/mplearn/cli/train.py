@@ -15,8 +15,8 @@ from mplearn.layout import Layout
 _SAMPLE = 160
 
 
-def _option(panel: str, meaning: str, default: str | bool = False) -> Any:
-    return typer.Option(help=meaning, show_default=default, rich_help_panel=panel)
+def _option(panel: str, meaning: str, default: str | bool = False, *names: str) -> Any:
+    return typer.Option(*names, help=meaning, show_default=default, rich_help_panel=panel)
 
 
 def train(
@@ -27,7 +27,9 @@ def train(
     layers: Annotated[int | None, _option("Model", "Change its layers.")] = None,
     hidden: Annotated[int | None, _option("Model", "Change its width.")] = None,
     heads: Annotated[int | None, _option("Model", "Change its heads.")] = None,
-    seq: Annotated[int | None, _option("Model", "Change its sequences' length.")] = None,
+    positions: Annotated[
+        int | None, _option("Model", "Change its context.", False, "--seq")
+    ] = None,
     dropout: Annotated[float | None, _option("Model", "Change its dropout.")] = None,
     data: Annotated[Path | None, _option("Training", "A text file.", "Python's help")] = None,
     encoding: Annotated[str | None, _option("Training", "Of the text file.", "detected")] = None,
@@ -58,8 +60,7 @@ def train(
     checkpoint_dir: Annotated[Path | None, _option("Checkpoints", "Save here.")] = None,
     save_every: Annotated[int | None, _option("Checkpoints", "Steps between saves.", "100")] = None,
     resume: Annotated[
-        bool,
-        typer.Option("--resume", help="Go on from the last one.", rich_help_panel="Checkpoints"),
+        bool, _option("Checkpoints", "From the last one.", False, "--resume")
     ] = False,
     backend: Annotated[
         str | None,
@@ -83,23 +84,19 @@ def train(
     from mplearn.training.job import TrainingOptions
 
     under_torchrun = running.is_under_torchrun()
-    layout = Layout(**_given(**{each.name: context.params[each.name] for each in fields(Layout)}))
+
+    def given(*names: str) -> dict[str, Any]:
+        return {name: context.params[name] for name in names if context.params[name] is not None}
+
+    layout = Layout(**given(*(field.name for field in fields(Layout))))
     if dp is None and under_torchrun:
         layout = replace(layout, dp=max(1, int(os.environ["WORLD_SIZE"]) // layout.ranks))
     options = TrainingOptions(
         layout=layout,
-        steps=steps,
-        model=model,
-        sizes=_given(layers=layers, hidden=hidden, heads=heads, positions=seq, dropout=dropout),
-        settings=_given(
-            batch=batch, seed=seed, lr=lr, weight_decay=weight_decay, clip=clip, dtype=dtype
-        ),
-        microbatches=microbatches,
-        data=data,
-        encoding=encoding,
-        checkpoint_dir=checkpoint_dir,
-        save_every=save_every,
-        resume=resume,
+        sizes=given("layers", "hidden", "heads", "positions", "dropout"),
+        settings=given("batch", "seed", "lr", "weight_decay", "clip", "dtype"),
+        **given("steps", "model", "microbatches", "data", "encoding"),
+        **given("checkpoint_dir", "save_every", "resume"),
         sample=(0 if as_json else _SAMPLE) if sample is None else sample,
     )
     if plot and not (under_torchrun and os.environ["RANK"] != "0"):
@@ -122,7 +119,3 @@ def train(
     if outcome.diverged:
         step = len(outcome.losses) + 1
         raise Error(f"The loss of step {step} is not finite, so training stopped. Lower --lr.")
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}

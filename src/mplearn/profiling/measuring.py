@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -28,17 +28,10 @@ class Sweep:
     gpu: Hardware
     timeout: float
     progress: Callable[[str], object]
-
-    def __post_init__(self) -> None:
-        self.rows: dict[Point, Row] = {}
+    rows: dict[Point, Row] = field(default_factory=dict)
 
     def predict(self) -> None:
-        for number, point in enumerate(self.points, 1):
-            self._announce("predicting", number, point)
-            try:
-                self.rows[point] = simulate(point, self.gpu, self.timeout)
-            except RankError as error:
-                self._fail(point, error)
+        self.rows.update(self._simulated("predicting"))  # row by row, in case of an interrupt
 
     def measure(self, backend: str, warmup: int, repeats: int) -> None:
         stopwatch, counts = Stopwatch(backend, warmup, repeats, self.timeout), self._count(backend)
@@ -48,9 +41,8 @@ class Sweep:
                 with contextlib.suppress(RankError), stopwatch.launch(ranks) as time:
                     while left:
                         point = left.pop(0)
-                        self._announce(
-                            "timing", len(self.rows) + len(self.result.failed) + 1, point
-                        )
+                        done = len(self.rows) + len(self.result.failed)
+                        self._announce("timing", done + 1, point)
                         try:
                             laps = time(point)
                         except RankError as error:
@@ -62,16 +54,19 @@ class Sweep:
         """Run every point on `meta` first, and refuse the sweep if one would not fit."""
         counts = {}
         for point in self.points:  # the largest mistakes are refused without waiting for that
-            _check_room(point, [_least_bytes(point)] * point.ranks, backend)
+            _check_room(point, _least_bytes(point), backend)
+        for point, row in self._simulated("sizing"):
+            _check_room(point, row.peak_bytes, backend)
+            counts[point] = row
+        return counts
+
+    def _simulated(self, doing: str) -> Iterator[tuple[Point, Row]]:
         for number, point in enumerate(self.points, 1):
-            self._announce("sizing", number, point)
+            self._announce(doing, number, point)
             try:
-                counts[point] = simulate(point, self.gpu, self.timeout)
+                yield point, simulate(point, self.gpu, self.timeout)
             except RankError as error:
                 self._fail(point, error)
-                continue
-            _check_room(point, [counts[point].peak_bytes] * point.ranks, backend)
-        return counts
 
     def _announce(self, doing: str, number: int, point: Point) -> None:
         self.progress(
@@ -83,7 +78,7 @@ class Sweep:
 
 
 def _least_bytes(point: Point) -> float:
-    """A rank's share of the largest weights, with their gradients."""
+    """A rank's shard of the largest weights, with their gradients."""
     squares = {"embedding": 0, "mlp": 8, "attention": 4}.get(point.part, 12) * (point.layers or 1)
     weights = (squares * point.hidden + (point.vocab or 0)) * point.hidden
     return 2 * weights * getattr(torch, point.dtype).itemsize / point.ranks
@@ -103,13 +98,13 @@ def _measured(counted: Row, laps: Sequence[Laps], backend: str) -> Row:
     return replace(row, peak_bytes=max(peaks), memory_source="allocator") if peaks else row
 
 
-def _check_room(point: Point, peaks: Sequence[float], backend: str) -> None:
-    """Refuse a point whose ranks would need these `peaks`, if that is too much."""
+def _check_room(point: Point, peak: float, backend: str) -> None:
+    """Refuse a point whose ranks would each need `peak` bytes, if that is too much."""
     if backend == "nccl":
-        needed, where = _HEADROOM * max(peaks), "on each GPU"
+        needed, where = _HEADROOM * peak, "on each GPU"
         room = min(torch.cuda.get_device_properties(i).total_memory for i in range(point.ranks))
     else:
-        needed, where = _HEADROOM * sum(peaks) + _PROCESS_BYTES * point.ranks, "in all"
+        needed, where = (_HEADROOM * peak + _PROCESS_BYTES) * point.ranks, "in all"
         room = capacity.free_memory()
     if needed > room:
         raise UsageError(

@@ -9,18 +9,11 @@ from typing import TYPE_CHECKING, Any
 from mplearn.errors import UsageError
 from mplearn.launch import capacity
 from mplearn.launch.backends import check_world_size, choose_backend, gpu_count, why_not_nccl
+from mplearn.layout import check_whole
 from mplearn.performance.hardware import Hardware, resolve
+from mplearn.profiling import sweeps
 from mplearn.profiling.profiles import Profile, Row
-from mplearn.profiling.sweeps import (
-    DEFAULTS,
-    GPUS_PER_NODE,
-    PARTS,
-    UNUSED,
-    Point,
-    choices_of,
-    points_of,
-    varied,
-)
+from mplearn.profiling.sweeps import GPUS_PER_NODE, PARTS, UNUSED, Point, choices_of, varied
 from mplearn.wording import count, format_bytes, format_list
 
 if TYPE_CHECKING:
@@ -65,13 +58,16 @@ def profile(
     given |= {"batch": batch, "seq": seq, "dtype": dtype}  # type: ignore[dict-item]
     chosen = {name: choices_of(name, value) for name, value in given.items() if value is not None}
     parts = choices_of("part", part)
-    _check_steps(warmup, repeats, timeout)
+    check_whole("warmup", warmup, 0, MOST_STEPS)
+    check_whole("repeats", repeats, 1, MOST_STEPS)
+    if not isinstance(timeout, int | float) or not 0 < timeout <= 86_400:
+        raise UsageError(f"timeout must be above 0 and at most 86,400 s, not {timeout!r:.40}.")
     if hardware is not None and backend in ("gloo", "nccl", "auto"):
         raise UsageError(f"hardware is for predictions, and {backend} measures. Drop one of them.")
     backend, remark = choose_backend(
         backend, max(chosen.get("ranks", [1])) if backend == "auto" else 1
     )
-    points = points_of(parts, _default_sizes(backend) | chosen)
+    points = sweeps.points_of(parts, _default_sizes(backend) | chosen)
     skipped = {point: why for point in points if (why := point.why_it_cannot_be_split())}
     points = [point for point in points if point not in skipped]
     _check_sweep(points, skipped, backend)
@@ -101,20 +97,10 @@ def profile(
 
 
 def _default_sizes(backend: str) -> dict[str, list[Any]]:
-    sizes = {name: choices_of(name, value) for name, value in DEFAULTS[backend].items()}
+    sizes = {name: choices_of(name, value) for name, value in sweeps.DEFAULTS[backend].items()}
     if backend == "nccl":
         sizes["ranks"] = [ranks for ranks in sizes["ranks"] if ranks <= gpu_count()]
     return sizes
-
-
-def _check_steps(warmup: int, repeats: int, timeout: float) -> None:
-    for name, value, least in ("warmup", warmup, 0), ("repeats", repeats, 1):
-        if type(value) is not int or not least <= value <= MOST_STEPS:
-            raise UsageError(
-                f"{name} must be a whole number from {least} to {MOST_STEPS:,}, not {value!r:.40}."
-            )
-    if not isinstance(timeout, int | float) or not 0 < timeout <= 86_400:
-        raise UsageError(f"timeout must be above 0 and at most 86,400 s, not {timeout!r:.40}.")
 
 
 def _check_sweep(points: Sequence[Point], skipped: dict[Point, str], backend: str) -> None:

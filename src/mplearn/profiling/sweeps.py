@@ -10,7 +10,7 @@ from typing import Any
 
 from mplearn.config import TransformerConfig
 from mplearn.errors import UsageError
-from mplearn.layout import MAX_RANKS
+from mplearn.layout import MAX_RANKS, check_whole
 
 MOST_POINTS = 256
 GPUS_PER_NODE = 8
@@ -98,10 +98,8 @@ def choices_of(name: str, given: object) -> list[Any]:
     for value in values:
         if names and value not in names:
             raise UsageError(f"There is no {name} {value!r:.40}. Choose from {', '.join(names)}.")
-        if not names and (type(value) is not int or not 1 <= value <= LARGEST[name]):
-            raise UsageError(
-                f"{name} must be a whole number from 1 to {LARGEST[name]:,}, not {value!r:.40}."
-            )
+        if not names:
+            check_whole(name, value, 1, LARGEST[name])
     return list(dict.fromkeys(values))
 
 

@@ -13,9 +13,9 @@ from mplearn.config import TransformerConfig
 from mplearn.datasets.decoding import read_text
 from mplearn.datasets.text import default_text, fingerprint
 from mplearn.errors import UsageError
-from mplearn.layout import Layout
+from mplearn.layout import Layout, check_whole
 from mplearn.training import checkpoints
-from mplearn.training.recipe import Recipe, check_whole, choose_model, describe
+from mplearn.training.recipe import Recipe, choose_model, describe
 
 MOST_SAMPLED = 100_000  # tokens. Each takes a forward pass
 

@@ -10,7 +10,7 @@ from mplearn.config import PRESETS, TransformerConfig
 from mplearn.datasets.text import VOCAB
 from mplearn.errors import UsageError
 from mplearn.launch.capacity import free_memory
-from mplearn.layout import Layout
+from mplearn.layout import Layout, check_whole
 from mplearn.parallel.pipeline.schedule import MOST_PASSES
 from mplearn.wording import count, format_bytes
 
@@ -104,9 +104,3 @@ def choose_model(model: str | TransformerConfig, sizes: dict[str, Any]) -> Trans
 def describe(config: TransformerConfig) -> str:
     family = {"gpt": "GPT", "llama": "Llama"}[config.family]
     return f"{family} of {count(config.layers, 'layer')} and width {config.hidden}"
-
-
-def check_whole(flag: str, value: object, least: int, most: float = math.inf) -> None:
-    if type(value) is not int or not least <= value <= most:
-        limits = f"from {least}" if most == math.inf else f"from {least} to {most:,}"
-        raise UsageError(f"{flag} must be a whole number {limits}, not {value!r:.40}.")

@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 
 from mplearn.config import HF_KEYS, TransformerConfig
+from mplearn.datasets.text import VOCAB
 from mplearn.errors import Error, UsageError
 from mplearn.models.gpt import parameter_shapes
 from mplearn.models.pretrained import is_transposed, stored_name
+from mplearn.training.checkpoints.boxes import Box
 from mplearn.training.checkpoints.disk import aside_in, cause_of, check_empty, discard, sweep, sync
 from mplearn.training.checkpoints.index import WEIGHTS, read_index
 from mplearn.training.checkpoints.manifest import Checkpoint, Unusable
-from mplearn.training.checkpoints.storage import part_of, read_box
+from mplearn.training.checkpoints.storage import read_into
 
-_BYTES = 256
 # Our names, and those of `transformers`. It keeps apart the matrices that we fuse.
 _LLAMA_ENDS = {"embedding.token": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}
 _LLAMA_LAYER = {
@@ -50,7 +51,7 @@ def export(checkpoint: Checkpoint, into: Path) -> None:
         raise UsageError(f"Cannot write to {into} ({cause_of(error)}). Name another.") from None
 
     documents = {"config.json": _settings(checkpoint)}
-    if checkpoint.config.vocab == _BYTES:
+    if checkpoint.config.vocab == VOCAB:
         documents = _tokenizer(checkpoint.config) | documents
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(discard, aside)
@@ -78,9 +79,7 @@ def _weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
         index = read_index(checkpoint)
         for name, shape in parameter_shapes(config).items():
             whole = torch.empty(shape, dtype=checkpoint.stored_dtype, device="cpu")
-            for box in index.tensors[f"{WEIGHTS}.{name}"]:
-                values = read_box(checkpoint, box, [0] * whole.dim(), box.sizes)
-                part_of(whole, box.offsets, box.sizes).copy_(values)
+            read_into([Box(f"{WEIGHTS}.{name}", (0,) * len(shape), whole)], checkpoint, index)
             weights.update(convert(name, whole, config))
     except (Unusable, OSError) as error:
         raise UsageError(
@@ -136,7 +135,7 @@ def _tokenizer(config: TransformerConfig) -> dict[str, Any]:
     # It spells a byte as that character if it is visible, and the others in order from U+0100.
     visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     stand_ins = itertools.count(0x100)
-    vocab = {chr(byte if byte in visible else next(stand_ins)): byte for byte in range(_BYTES)}
+    vocab = {chr(byte if byte in visible else next(stand_ins)): byte for byte in range(VOCAB)}
     by_byte = {
         "type": "ByteLevel",
         **dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False),

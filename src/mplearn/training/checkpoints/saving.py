@@ -29,7 +29,7 @@ from mplearn.training.checkpoints.manifest import (
     verify,
     write_manifest,
 )
-from mplearn.training.checkpoints.storage import read_boxes, write_boxes
+from mplearn.training.checkpoints.storage import read_into, write_boxes
 from mplearn.training.trainer import Trainer
 
 # By a fragment's master: its flat tensor of each kind.
@@ -55,15 +55,19 @@ def save(trainer: Trainer, folder: Path, step: int, notes: dict[str, Any]) -> No
         aside = _together(lambda: begin() if is_first else None)[0]
         _together(lambda: _must_see(aside))
         boxes = list(_boxes(trainer, _state(trainer), without=_copies(trainer)))
-        written = write_boxes(boxes, stored_shapes(trainer.config), aside)
+        try:
+            written = write_boxes(boxes, stored_shapes(trainer.config), aside)
+        except CheckpointException as error:  # which every rank gets
+            rank = min(error.failures)
+            raise _Failed(f"on rank {rank}, {cause_of(error.failures[rank][0])}") from None
         reports = _together(lambda: (*written, _updates(trainer), _positions(trainer)))
         _together(lambda: _finish(trainer, aside, step, notes, reports) if is_first else None)
-    except (_Failed, CheckpointException) as failure:
+    except _Failed as failure:
         if is_first and aside is not None:
             discard(aside)  # a full disk needs the room
         dist.all_gather_object([None] * dist.get_world_size(), None)  # before a launcher ends us
         raise Error(
-            f"Cannot save step {step} in {folder}: {_explain(failure)}. Earlier checkpoints are "
+            f"Cannot save step {step} in {folder}: {failure}. Earlier checkpoints are "
             "unharmed. Put that right, then use --resume."
         ) from None
 
@@ -88,10 +92,10 @@ def load(trainer: Trainer, checkpoint: Checkpoint) -> None:
         if len(set(_together(lambda: _identity(checkpoint)))) > 1:
             raise UsageError(f"The ranks have found different checkpoints: {_SHARED}.")
         index = read_index(checkpoint)
-        read_boxes(list(_boxes(trainer, state)), checkpoint, index)
-    except (_Failed, CheckpointException) as failure:
+        _together(lambda: read_into(_boxes(trainer, state), checkpoint, index))
+    except _Failed as failure:
         raise UsageError(
-            f"Cannot load {checkpoint.path}: {_explain(failure)}. Nothing was loaded. See that every "
+            f"Cannot load {checkpoint.path}: {failure}. Nothing was loaded. See that every "
             "machine can read it, and that no other run is changing it."
         ) from None
 
@@ -193,7 +197,7 @@ def _identity(checkpoint: Checkpoint) -> tuple[Any, ...]:
 
 
 class _Failed(Exception):
-    pass
+    """Raised on every rank."""
 
 
 def _together(action: Callable[[], Any]) -> list[Any]:
@@ -211,10 +215,3 @@ def _together(action: Callable[[], Any]) -> list[Any]:
         if failure is not None:
             raise failure
     return [result for _, result in outcomes]
-
-
-def _explain(failure: _Failed | CheckpointException) -> str:
-    if isinstance(failure, _Failed):
-        return str(failure)
-    rank = min(failure.failures)
-    return f"on rank {rank}, {cause_of(failure.failures[rank][0])}"
