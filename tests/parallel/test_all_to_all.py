@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import mplearn
 from mplearn.parallel import all_to_all, shard_sizes
-from tests.parallel.oracle import GROUPS, loss, run_in_group
+from tests.parallel.oracle import loss, run_in_group
 from tests.support import assert_same
 
 
@@ -47,9 +47,8 @@ def everything(*place):
     assert_rows_arrive(place, [[0] * n] * n)
 
 
-@pytest.mark.parametrize(("world_size", "members"), [GROUPS[0], GROUPS[1], GROUPS[-1]])
-def test_outputs_and_gradients_equal_one_devices(world_size, members, on_backend):
-    run_in_group(everything, world_size, members, **on_backend(world_size))
+def test_outputs_and_gradients_equal_one_devices(in_each_group):
+    in_each_group(everything)
 
 
 def test_every_tensor_takes_its_neighbours_device():

@@ -10,7 +10,7 @@ from mplearn.parallel import (
     RowParallelLinear,
     SequenceParallelNorm,
 )
-from tests.parallel.oracle import GROUPS, loss, run_in_group
+from tests.parallel.oracle import loss, run_in_group
 from tests.support import assert_same
 
 
@@ -72,9 +72,8 @@ def everything(*place):
     check_norms(*place)
 
 
-@pytest.mark.parametrize(("world_size", "members"), GROUPS)
-def test_equals_one_device(world_size, members, on_backend):
-    run_in_group(everything, world_size, members, **on_backend(world_size))
+def test_equals_one_device(in_each_group):
+    in_each_group(everything)
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])

@@ -12,7 +12,7 @@ from mplearn.parallel.modules import ParallelModule, ShardSpec
 from mplearn.parallel.pipeline import Pipeline, build_schedule
 from mplearn.parallel.shards import shard_range
 from tests.models.support import batch, randomised, small
-from tests.parallel.oracle import GROUPS, run_in_group
+from tests.parallel.oracle import run_in_group
 from tests.parallel.pipeline_models import (
     assert_same_gradients,
     assert_step_matches,
@@ -39,9 +39,8 @@ def clipped_steps_equal_one_devices(group, rank, n, device):
     assert_same(share.state_dict(), parallelize(full, group).state_dict())
 
 
-@pytest.mark.parametrize(("world_size", "members"), [GROUPS[1], GROUPS[-1]])
-def test_equals_one_device(world_size, members, on_backend):
-    run_in_group(clipped_steps_equal_one_devices, world_size, members, **on_backend(world_size))
+def test_equals_one_device(in_each_group):
+    in_each_group(clipped_steps_equal_one_devices)
 
 
 def test_shards_of_ones_own_are_counted_when_listed():

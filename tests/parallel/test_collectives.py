@@ -4,7 +4,7 @@ import torch.distributed as dist
 
 import mplearn
 from mplearn import parallel
-from tests.parallel.oracle import GROUPS, loss, run_in_group
+from tests.parallel.oracle import loss, run_in_group
 from tests.support import assert_same
 
 
@@ -63,12 +63,12 @@ def check_all_six(shape, dim):
     return check
 
 
-@pytest.mark.parametrize(("world_size", "members"), GROUPS)
-@pytest.mark.parametrize(
-    ("shape", "dim"), [((2, 7, 3), 1), ((5, 3), -1)], ids=["uneven", "some empty"]
-)
-def test_outputs_and_gradients_equal_one_devices(shape, dim, world_size, members, on_backend):
-    run_in_group(check_all_six(shape, dim), world_size, members, **on_backend(world_size))
+def test_outputs_and_gradients_equal_one_devices(in_each_group):
+    def check(*place):
+        check_all_six((2, 7, 3), 1)(*place)  # uneven shards
+        check_all_six((5, 3), -1)(*place)  # some are empty
+
+    in_each_group(check)
 
 
 def test_every_tensor_takes_its_neighbours_device():

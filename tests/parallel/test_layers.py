@@ -12,10 +12,8 @@ from torch import nn
 import mplearn
 from mplearn.models import Conv1D
 from mplearn.parallel import ColumnParallelLinear, ParallelMLP, RowParallelLinear
-from tests.parallel.oracle import GROUPS, loss, run_in_group
+from tests.parallel.oracle import loss, run_in_group
 from tests.support import ROOT, assert_same
-
-on_each_group = pytest.mark.parametrize(("world_size", "members"), GROUPS)
 
 
 def assert_gradients_match(shard, weight_gradient, bias_gradient, rank, n):
@@ -96,15 +94,16 @@ def check_mlp(sizes, bias=True):
     return check
 
 
-@on_each_group
-def test_linear_layers_equal_one_device(world_size, members, on_backend):
-    run_in_group(check_linear_layers(7, 10), world_size, members, **on_backend(world_size))
+def test_linear_layers_equal_one_device(in_each_group):
+    in_each_group(check_linear_layers(7, 10))
 
 
-@on_each_group
-@pytest.mark.parametrize("sizes", [[5, 11, 3], [5, 9, 6, 10], [5, 9, 2, 7, 6, 1]], ids=str)
-def test_mlp_equals_one_device_from_the_same_seed(sizes, world_size, members, on_backend):
-    run_in_group(check_mlp(sizes), world_size, members, **on_backend(world_size))
+def test_mlp_equals_one_device_from_the_same_seed(in_each_group):
+    def check(*place):
+        for sizes in [5, 11, 3], [5, 9, 6, 10], [5, 9, 2, 7, 6, 1]:
+            check_mlp(sizes)(*place)
+
+    in_each_group(check)
 
 
 @pytest.mark.parametrize("check", [check_linear_layers(7, 10), check_mlp([5, 9, 6, 10])])

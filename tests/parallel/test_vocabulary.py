@@ -7,7 +7,7 @@ from torch import nn
 
 import mplearn
 from mplearn.parallel import VocabParallelEmbedding, vocab_parallel_cross_entropy
-from tests.parallel.oracle import GROUPS, loss, run_in_group
+from tests.parallel.oracle import loss, run_in_group
 from tests.support import assert_same
 
 
@@ -65,9 +65,8 @@ def everything(*place):
     check_cross_entropy(11)(*place)
 
 
-@pytest.mark.parametrize(("world_size", "members"), GROUPS)
-def test_equals_one_device(world_size, members, on_backend):
-    run_in_group(everything, world_size, members, **on_backend(world_size))
+def test_equals_one_device(in_each_group):
+    in_each_group(everything)
 
 
 def test_under_the_device_check():

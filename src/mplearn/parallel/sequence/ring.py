@@ -89,7 +89,8 @@ def ring_forward(
     for step in range(ranks):
         kv.start()  # the next block travels while we attend to this one
         owner = (rank - step) % ranks
-        block, rows, _ = blocks.visible(q, *kv.block, owner)
+        keys, values = kv.block
+        block, rows, _ = blocks.visible(q, keys, values, owner)
         if block is not None:
             block_out, block_lse, rng[owner] = kernel.forward(block)
             out[rows], lse[rows] = merge_blocks(out[rows], lse[rows], block_out, block_lse)
@@ -123,7 +124,8 @@ def ring_backward(
         kv.finish()
         kv.start()
         owner = (rank - step) % ranks
-        block, rows, columns = blocks.visible(q, *((k, v) if owner == rank else kv.block), owner)
+        keys, values = (k, v) if owner == rank else kv.block
+        block, rows, columns = blocks.visible(q, keys, values, owner)
         if block is not None:
             dq, dk, dv = kernel.backward(block, grad_out[rows], out[rows], lse[rows], rng[owner])
         grad_kv.finish()  # the earlier ranks' partial sum for this block
