@@ -19,10 +19,6 @@ class Error(Exception):
             self._is_drawn = True  # IPython asks again, for its history
         return [f"{type(self).__name__}: {self}"]
 
-    @property
-    def _scene(self) -> Any:  # the former name
-        return self._hang
-
 
 class UsageError(Error, ValueError):
     """An argument, flag or file that mplearn cannot use."""

@@ -50,7 +50,10 @@ def test_the_memory_curve_reaches_each_ranks_peak():
 
 
 def test_many_ranks_fit_a_page():
-    timeline = timeline_of(64)
+    def step():  # on the CPU, as a kernel on the meta device takes milliseconds of Python
+        dist.all_reduce(torch.ones(256 * (dist.get_rank() + 1)).sum())
+
+    timeline = timeline_of(64, step)
     picture = draw_timeline(timeline)
     assert picture.get_figheight() < 12
     assert picture.png().startswith(b"\x89PNG")

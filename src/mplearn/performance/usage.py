@@ -32,7 +32,6 @@ class Waited(NamedTuple):
     call: int
 
 
-Operation, Memory = Kernel, MemoryLevel  # the former names
 Step = Kernel | MemoryLevel | Started | Waited
 
 

@@ -25,9 +25,6 @@ class HangSummary:
     left_out: int  # ranks that are involved and not shown
 
 
-Scene = HangSummary  # the former name
-
-
 def summarize_hang(
     title: str,
     stuck: Sequence[Event],

@@ -21,10 +21,6 @@ class Hazard:
     fix: str
     _hang: HangSummary | None = field(default=None, repr=False, compare=False)  # of a wait cycle
 
-    @property
-    def _scene(self) -> HangSummary | None:  # the former name
-        return self._hang
-
     @classmethod
     def at(cls, event: Event, kind: str, message: str, fails_on: str, fix: str) -> Hazard:
         return cls(kind, (event.rank,), event.location, message, fails_on, fix)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.patches import FancyArrowPatch, Rectangle
+from matplotlib.patches import Rectangle
 
 from mplearn.tracing import Event
 from mplearn.tracing.hang_summary import HangSummary, Lane
+from mplearn.viz.diagrams import draw_arrow, write
 from mplearn.viz.style import INK, MUTED, Picture, rank_colour, tint
 from mplearn.wording import count, format_tensor
 
@@ -44,32 +46,20 @@ def _draw_lane(axes: Axes, lane: Lane, top: float, left: float) -> None:
     )
     for place, event in enumerate(lane.earlier):
         lines = [_fit(event.call, 18), _fit(_line(event), 18)]
-        _box(
-            axes,
-            _LABEL + place * (_EARLIER + _GAP),
-            top,
-            _EARLIER,
-            lines,
-            facecolor=tint(colour, 0.15),
-        )
+        x = _LABEL + place * (_EARLIER + _GAP)
+        _box(axes, x, top, _EARLIER, lines, facecolor=tint(colour, 0.15))
     if lane.last is None:
-        _box(
-            axes, left, top, _LAST, ["returned"], facecolor="white", edgecolor=MUTED, linestyle="--"
-        )
+        _box(axes, left, top, _LAST, ["returned"], fc="white", ec=MUTED, linestyle="--")
         return
     tensor = format_tensor(lane.last.shape, lane.last.dtype)
     lines = [_fit(lane.last.describe(), 44), _fit(f"{_line(lane.last)}   {tensor}".strip(), 44)]
     _box(axes, left, top, _LAST, lines, facecolor=tint(colour), edgecolor=colour, linewidth=2)
 
 
-def _box(
-    axes: Axes, left: float, top: float, width: float, lines: list[str], **look: object
-) -> None:
-    axes.add_patch(Rectangle((left, top), width, _LANE - 0.1, **look))  # type: ignore[arg-type]
+def _box(axes: Axes, left: float, top: float, width: float, lines: list[str], **look: Any) -> None:
+    axes.add_patch(Rectangle((left, top), width, _LANE - 0.1, **look))
     centre = left + width / 2, top + _LANE / 2 - 0.05
-    axes.text(
-        *centre, "\n".join(lines), ha="center", va="center", size=8.5, color=INK, parse_math=False
-    )
+    write(axes, *centre, "\n".join(lines), size=8.5, parse_math=False)
 
 
 def _draw_arrows(axes: Axes, hang: HangSummary, right: float) -> None:
@@ -79,16 +69,8 @@ def _draw_arrows(axes: Axes, hang: HangSummary, right: float) -> None:
             # Arrows leave a box's lower half and arrive at the upper, so that two never coincide.
             start, end = rows[lane.rank] * _LANE + 0.36, rows[awaited] * _LANE + 0.16
             bulge = min(0.9, 0.12 + 0.18 * abs(rows[lane.rank] - rows[awaited]))
-            arrow = FancyArrowPatch(
-                (right, start),
-                (right, end),
-                connectionstyle=f"arc3,rad={-2 * bulge / (end - start)}",
-                arrowstyle="-|>",
-                mutation_scale=12,
-                color=rank_colour(lane.rank),
-                linewidth=1.6,
-            )
-            axes.add_patch(arrow)
+            curve = {"connectionstyle": f"arc3,rad={-2 * bulge / (end - start)}", "lw": 1.6}
+            draw_arrow(axes, (right, start), (right, end), rank_colour(lane.rank), 12, **curve)
 
 
 def _line(event: Event) -> str:

@@ -36,14 +36,7 @@ def report_html(report: Report) -> str:
     )
     failed_run = not report.passed and report.findings[0].tensor == "run"
     advice = _pre(paragraph(report.advice())) if failed_run else _prose(report.advice())
-    advice += (
-        _drawn(
-            getattr(report.findings[0], "_hang", None)
-            or getattr(report.findings[0], "_scene", None)
-        )
-        if failed_run
-        else ""
-    )
+    advice += _drawn(report.findings[0]._hang) if failed_run else ""
     strip = tokens_html(*shown) if (shown := report.shown_tokens()) else ""
     body = which + _table(rows) + strip + advice
     return _card(_GOOD if report.passed else _BAD, report.headline(), body)

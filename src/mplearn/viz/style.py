@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Patch
+
+from mplearn.wording import format_bytes
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Label ranks all the same.
 _RANK_COLOURS = (
@@ -39,6 +41,12 @@ def tint(colour: str, strength: float = 0.3) -> str:
     return to_hex((red, green, blue))
 
 
+def byte_unit(size: float) -> tuple[str, float]:
+    """The unit that `format_bytes` uses for this size, and its bytes."""
+    unit = format_bytes(size).split()[1]
+    return unit, 1000.0 ** ["B", "kB", "MB", "GB", "TB"].index(unit)
+
+
 class Picture(Figure):
     """A matplotlib figure that shows itself in a notebook, without pyplot and its global state."""
 
@@ -57,6 +65,13 @@ class Picture(Figure):
     def screen_width(self) -> int:
         return round(self.get_figwidth() * _SCREEN_DPI)
 
+    def legend_below(self, looks: Mapping[str, Mapping[str, Any]], **style: Any) -> None:
+        """One row of swatches: a label for each look, which holds a patch's properties."""
+        handles = [Patch(label=label, **look) for label, look in looks.items()]
+        self.legend(
+            handles=handles, loc="outside lower center", ncols=len(handles), frameon=False, **style
+        )
+
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         data = {"image/png": self.png(), "text/plain": self.description}
         return data, {"image/png": {"width": self.screen_width(), "alt": self.description}}
@@ -67,34 +82,3 @@ def as_chart(axes: Axes, x_label: str, y_label: str) -> Axes:
     axes.set(xlabel=x_label, ylabel=y_label, axisbelow=True)
     axes.grid(axis="y", color="#E5E5E5")
     return axes
-
-
-def as_diagram(axes: Axes) -> Axes:
-    """A blank sheet with square units, on which y grows downwards, as a matrix's rows do."""
-    axes.set_aspect("equal")
-    axes.set_axis_off()
-    axes.invert_yaxis()
-    return axes
-
-
-def draw_cells(
-    axes: Axes,
-    left: float,
-    top: float,
-    fills: Sequence[Sequence[str]],
-    texts: Sequence[Sequence[str]] | None = None,
-    cell: tuple[float, float] = (1.0, 1.0),
-    font_size: float = 10,
-) -> None:
-    """A matrix on a diagram: `fills[row][column]` colours each cell, and `texts` labels it."""
-    width, height = cell
-    for row, colours in enumerate(fills):
-        for column, colour in enumerate(colours):
-            x, y = left + column * width, top + row * height
-            axes.add_patch(Rectangle((x, y), width, height, facecolor=colour, edgecolor="white"))
-            if texts is not None:
-                centre = x + width / 2, y + height / 2
-                axes.text(
-                    *centre, texts[row][column], ha="center", va="center", size=font_size, color=INK
-                )
-    axes.autoscale_view()

@@ -8,22 +8,23 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.patches import Patch
 
 from mplearn.errors import UsageError
 from mplearn.performance import Timeline
 from mplearn.performance.spans import Sample, Span
 from mplearn.performance.timeline import time_unit
-from mplearn.viz.style import INK, MUTED, Picture, as_chart, tint
+from mplearn.viz.diagrams import write
+from mplearn.viz.style import INK, MUTED, Picture, as_chart, byte_unit, tint
 from mplearn.wording import format_bytes, format_ranks
 
 # Each differs from the others in lightness, hatching or lane, so that it reads in grey too.
-_LOOKS: dict[str, dict[str, Any]] = {
+LOOKS: dict[str, dict[str, Any]] = {
     "forward": {"facecolor": "#9FD0EE"},
     "backward": {"facecolor": "#0B5D94"},
     "waiting": {"facecolor": "white", "edgecolor": "#8C8C8C", "hatch": "////"},
     "communication": {"facecolor": "#E69F00", "edgecolor": "#5C3F00"},
 }
+LEGEND = {name + " (lower lane)" * (name == "communication"): look for name, look in LOOKS.items()}
 _LANES = {"communication": (0.14, 0.26)}  # the top and the height, from the middle of a rank's row
 _COMPUTE_LANE = (-0.4, 0.5)
 _LABELLED_RANKS = 8  # beyond this, a lane is too thin for the calls' names
@@ -41,10 +42,7 @@ def draw_timeline(timeline: Timeline) -> Picture:
     picture = Picture(9, height, f"{timeline.summary()}. Each rank's work and calls over time.")
     axes = picture.add_subplot()
     for rank, spans in enumerate(timeline.spans):
-        for look, bars in _bars(spans, scale).items():
-            top, thickness = _LANES.get(look, _COMPUTE_LANE)
-            line = 0.5 if ranks <= 16 else 0
-            axes.broken_barh(bars, (rank + top, thickness), linewidth=line, **_LOOKS[look])
+        draw_rank(axes, rank, spans, scale, outline=0.5 if ranks <= 16 else 0)
         if ranks <= _LABELLED_RANKS:
             _name_calls(axes, rank, spans, total, scale)
     for node in range(1, timeline.nodes):
@@ -58,9 +56,7 @@ def draw_timeline(timeline: Timeline) -> Picture:
     )
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.set_title(f"{timeline.summary()}\n{notes}".strip(), size=10, loc="left", color=INK)
-    names = {"communication": "communication (lower lane)"}
-    handles = [Patch(label=names.get(look, look), **_LOOKS[look]) for look in _LOOKS]
-    picture.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
+    picture.legend_below(LEGEND)
     return picture
 
 
@@ -73,8 +69,7 @@ def draw_memory_over_time(timeline: Timeline, ranks: Iterable[int] | None = None
     _check(timeline, "draw_memory_over_time")
     panels = _like_ranks(timeline) if ranks is None else [[r] for r in _chosen(timeline, ranks)]
     highest = max(_peak(timeline.memory[panel[0]]).live for panel in panels)
-    size_unit = format_bytes(highest).split()[1]
-    size_scale = 1000.0 ** ["B", "kB", "MB", "GB", "TB"].index(size_unit)
+    size_unit, size_scale = byte_unit(highest)
     unit, scale = time_unit(timeline.seconds)
     description = f"Memory over predicted time. The highest peak is {format_bytes(highest)}."
     picture = Picture(9, 1.9 + 1.35 * len(panels), description)
@@ -114,11 +109,20 @@ def _check(timeline: object, function: str) -> None:
         )
 
 
-def _bars(spans: Sequence[Span], scale: float) -> dict[str, list[tuple[float, float]]]:
-    """Starts and lengths by look. Kernels that follow one another make one bar; calls do not."""
+def draw_rank(axes: Axes, rank: int, spans: Sequence[Span], scale: float, outline: float) -> None:
+    looks = [span.phase if span.kind == "compute" else span.kind for span in spans]
+    for look, bars in bars_by_look(spans, looks, scale).items():
+        top, thickness = _LANES.get(look, _COMPUTE_LANE)
+        axes.broken_barh(bars, (rank + top, thickness), linewidth=outline, **LOOKS[look])
+
+
+def bars_by_look(
+    spans: Sequence[Span], looks: Iterable[str], scale: float
+) -> dict[str, list[tuple[float, float]]]:
+    """Starts and lengths. Kernels that follow one another make one bar; calls do not."""
     edges: dict[str, list[list[float]]] = {}
-    for span in spans:
-        bars = edges.setdefault(span.phase if span.kind == "compute" else span.kind, [])
+    for span, look in zip(spans, looks):
+        bars = edges.setdefault(look, [])
         if bars and bars[-1][1] == span.start and span.kind != "communication":
             bars[-1][1] = span.end
         else:
@@ -136,7 +140,7 @@ def _name_calls(axes: Axes, rank: int, spans: Sequence[Span], total: float, scal
         fits = (span.end - span.start) / total * _LETTERS_ACROSS > len(span.name)
         if span.kind == "communication" and fits and span.start >= taken_until:
             middle = (span.start + span.end) / 2 / scale, rank + top + thickness / 2
-            axes.text(*middle, span.name, ha="center", va="center", size=7, color=INK)
+            write(axes, *middle, span.name, size=7)
             taken_until = span.end
 
 

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from mplearn.errors import UsageError
 from mplearn.tracing import Trace
-from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, draw_cells, rank_colour, tint
+from mplearn.viz.diagrams import draw_cells
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, byte_unit, rank_colour, tint
 from mplearn.wording import count, format_bytes
 
 Matrix = NDArray[np.float64]
@@ -111,9 +112,8 @@ def _summary(matrix: Matrix) -> str:
 
 
 def _unit(size: float) -> tuple[str, float]:
-    """The unit that `format_bytes` would use for this size."""
-    unit = format_bytes(size).split()[1]
-    return ("bytes" if unit == "B" else unit), 1000.0 ** ["B", "kB", "MB", "GB", "TB"].index(unit)
+    unit, scale = byte_unit(size)
+    return "bytes" if unit == "B" else unit, scale
 
 
 def _number(size: float, scale: float) -> str:

@@ -1,5 +1,6 @@
 import itertools
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,13 +18,13 @@ def cells(picture):
     """Each number drawn, in order, with the ranks whose colours lie behind it."""
     axes = picture.axes[0]
     stripes = [p for p in axes.patches if isinstance(p, Rectangle) and p.get_facecolor()[3]]
+    centres = np.array([stripe.get_center() for stripe in stripes])
     return [
         (
             float(text.get_text()),
             [
-                OWNERS[to_hex(stripe.get_facecolor())]
-                for stripe in stripes
-                if abs(stripe.get_center() - text.get_position()).max() < 0.5
+                OWNERS[to_hex(stripes[behind].get_facecolor())]
+                for behind in np.flatnonzero(abs(centres - text.get_position()).max(1) < 0.5)
             ],
         )
         for text in axes.texts

@@ -6,20 +6,22 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Rectangle
 from torch import Tensor
 
 from mplearn.errors import UsageError
 from mplearn.performance import Timeline
-from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_diagram, draw_cells, rank_colour, tint
+from mplearn.viz.diagrams import as_diagram, draw_cells, write
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, rank_colour, tint
+from mplearn.viz.timeline import LOOKS
 
 CUTS = ("each section", "one block")
 _MOST_RANKS, _MOST_HEADS = 4, 12
 _LANE = 2.0  # the height of one rank's strip of a diagram
 _LOOKS: dict[str, dict[str, str]] = {
     "compute": {"facecolor": "#0B5D94", "edgecolor": "#0B5D94"},
-    "waiting": {"facecolor": "white", "edgecolor": WHOLE, "hatch": "////"},
-    "communication": {"facecolor": "#E69F00", "edgecolor": "#5C3F00"},
+    "waiting": LOOKS["waiting"],
+    "communication": LOOKS["communication"],
 }
 
 
@@ -38,8 +40,8 @@ def draw_heads(ranks: int = 3, heads: int = 6) -> Picture:
         (16.6, 1.0, "", "replicated"),
     ]
     for centre, _, heading, layout in columns:
-        _label(axes, centre, -_LANE / 2 - 0.2, heading)
-        _label(axes, centre, bottom + 0.1, layout, MUTED)
+        write(axes, centre, -_LANE / 2 - 0.2, heading)
+        write(axes, centre, bottom + 0.1, layout, color=MUTED)
     for rank in range(ranks):
         y, first = rank * _LANE, rank * each
         own = f"head {first}" if each == 1 else f"heads {first}–{first + each - 1}"
@@ -51,21 +53,14 @@ def draw_heads(ranks: int = 3, heads: int = 6) -> Picture:
             "$y$",
         )
         for (centre, width, _, layout), text in zip(columns, texts):
-            _box(
-                axes,
-                centre,
-                y,
-                width,
-                1.3,
-                text,
-                WHOLE if layout == "replicated" else rank_colour(rank),
-            )
+            colour = WHOLE if layout == "replicated" else rank_colour(rank)
+            _box(axes, centre, y, width, text, colour)
         spans = sorted([(c - w / 2, c + w / 2) for c, w, *_ in columns] + [(14.1, 14.9)])
         for (_, start), (end, _) in itertools.pairwise(spans):
             _arrow(axes, (start, y), (end, y))
-        _label(axes, -1.6, y, f"rank {rank}")
+        write(axes, -1.6, y, f"rank {rank}")
         if rank:
-            _label(axes, 11.6, y - _LANE / 2, "+", size=14)
+            write(axes, 11.6, y - _LANE / 2, "+", size=14)
     _bar(axes, 14.5, -0.65, (ranks - 1) * _LANE + 1.3, "all-reduce")
     axes.set(xlim=(-2.5, 17.3), ylim=(bottom + 0.5, -_LANE / 2 - 0.6))
     return picture
@@ -96,17 +91,17 @@ def draw_fused(heads: int, key_heads: int, ranks: int, cut: str = CUTS[0]) -> Pi
     for part, section in zip("QKV", sections):
         fills = [tint(rank_colour(owners[name])) for name in section]
         draw_cells(axes, left, 0, [fills], [section], font_size=size)
-        _label(axes, left + len(section) / 2, -0.35, part)
+        write(axes, left + len(section) / 2, -0.35, part)
         left += len(section) + 0.4
     for rank in range(ranks):
         left = rank * (each + 0.8 / max(1, ranks - 1))
         draw_cells(axes, left, 2, [[tint(rank_colour(rank))] * each], [held[rank]], font_size=size)
-        _label(axes, left + each / 2, 1.65, f"rank {rank}")
+        write(axes, left + each / 2, 1.65, f"rank {rank}")
         for place, (got, wanted) in enumerate(zip(held[rank], due[rank])):
-            _label(axes, left + place + 0.5, 3.35, wanted, MUTED, size)
-            _label(axes, left + place + 0.5, 3.85, "×" * (got != wanted))
+            write(axes, left + place + 0.5, 3.35, wanted, color=MUTED, size=size)
+            write(axes, left + place + 0.5, 3.85, "×" * (got != wanted))
     for y, text in (0.5, "the whole"), (2.5, "a rank holds"), (3.35, "and reads it as"):
-        axes.text(-0.3, y, text, ha="right", va="center", color=INK)
+        write(axes, -0.3, y, text, ha="right")
     axes.set(xlim=(-0.1, len(whole) + 0.9), ylim=(4.2, -0.7))
     axes.set_title(f"Cutting {cut}: {verdict}", loc="left", size=11)
     return picture
@@ -143,18 +138,18 @@ def draw_layer() -> Picture:
     spans = sorted([(c - w / 2, c + w / 2) for c, w, _ in steps] + [(3.8, 4.6), (11.6, 12.4)])
     for rank, (y, side) in enumerate([(0, -1), (2.2, 1)]):
         for centre, width, text in steps:
-            _box(axes, centre, y, width, 1.3, text, rank_colour(rank) if "→" in text else WHOLE)
+            _box(axes, centre, y, width, text, rank_colour(rank) if "→" in text else WHOLE)
         for (_, start), (end, _) in itertools.pairwise([*spans, (18.0, 18.0)]):
             _arrow(axes, (start, y), (end, y))
         edge, detour = y + 0.65 * side, y + 1.4 * side
         axes.plot([0, 0, 16.7], [edge, detour, detour], color=MUTED, linewidth=1)
         _arrow(axes, (16.7, detour), (16.7, edge))
-        _label(axes, 14.3, detour + 0.3 * side, "residual", MUTED)
-        _label(axes, -1.5, y, f"rank {rank}")
+        write(axes, 14.3, detour + 0.3 * side, "residual", color=MUTED)
+        write(axes, -1.5, y, f"rank {rank}")
     _bar(axes, 4.2, -0.9, 4.0, "all-reduce backward")
     _bar(axes, 12.0, -0.9, 4.0, "all-reduce forward")
     for centre, text in (1.2, "replicated"), (8.1, "sharded"), (15.3, "replicated"):
-        _label(axes, centre, 1.1, text, MUTED)
+        write(axes, centre, 1.1, text, color=MUTED)
     axes.set(xlim=(-2.4, 18.1), ylim=(4.3, -2.1))
     return picture
 
@@ -172,7 +167,7 @@ def draw_dropout(outputs: Mapping[str, Sequence[Tensor]]) -> Picture:
             left, rows = rank * (y.size(1) + 1), y.tolist()
             fills = [[tint(rank_colour(rank), 0.5 if v else 0.1) for v in row] for row in rows]
             draw_cells(axes, left, 0, fills, [["" if v else "×" for v in row] for row in rows])
-            _label(axes, left + y.size(1) / 2, len(y) + 0.6, f"rank {rank}")
+            write(axes, left + y.size(1) / 2, len(y) + 0.6, f"rank {rank}")
     return picture
 
 
@@ -197,8 +192,7 @@ def draw_overlap(timelines: Mapping[str, Timeline]) -> Picture:
     machines = "one machine" if first.nodes == 1 else f"{first.nodes} machines"
     title = f"Rank 0 of {len(first.spans)} {first.hardware.name} GPUs in {machines}"
     axes.set_title(title, loc="left", size=11)
-    handles = [Patch(label=kind, **look) for kind, look in _LOOKS.items()]  # type: ignore[arg-type]
-    picture.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
+    picture.legend_below(_LOOKS)
     return picture
 
 
@@ -216,21 +210,14 @@ def _share(names: list[str], rank: int, ranks: int) -> list[str]:
     return names[rank * len(names) // ranks : (rank + 1) * len(names) // ranks]
 
 
-def _label(axes: Axes, x: float, y: float, text: str, colour: str = INK, size: float = 10) -> None:
-    axes.text(x, y, text, ha="center", va="center", size=size, color=colour)
-
-
-def _box(
-    axes: Axes, x: float, y: float, width: float, height: float, text: str, colour: str
-) -> None:
-    corner = x - width / 2, y - height / 2
-    axes.add_patch(Rectangle(corner, width, height, fc=tint(colour), ec=colour))
-    _label(axes, x, y, text)
+def _box(axes: Axes, x: float, y: float, width: float, text: str, colour: str) -> None:
+    axes.add_patch(Rectangle((x - width / 2, y - 0.65), width, 1.3, fc=tint(colour), ec=colour))
+    write(axes, x, y, text)
 
 
 def _bar(axes: Axes, x: float, top: float, height: float, text: str) -> None:
     axes.add_patch(Rectangle((x - 0.4, top), 0.8, height, color=INK))
-    axes.text(x, top + height / 2, text, rotation=90, ha="center", va="center", color="white")
+    write(axes, x, top + height / 2, text, rotation=90, color="white")
 
 
 def _arrow(axes: Axes, start: tuple[float, float], end: tuple[float, float]) -> None:

@@ -10,6 +10,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import PercentFormatter
 
 from mplearn.parallel.pipeline import Schedule
+from mplearn.viz.diagrams import write
 from mplearn.viz.style import INK, MUTED, Picture, as_chart, rank_colour, tint
 
 # Colours stand for ranks, so schedules differ by marker and dashes.
@@ -33,7 +34,7 @@ def _draw_placement(axes: Axes, name: str, placement: Sequence[int]) -> None:
         colour = rank_colour(rank)
         box = Rectangle((stage, rank - 0.22), 1, 0.44, facecolor=tint(colour), edgecolor=colour)
         axes.add_patch(box)
-        axes.text(stage + 0.5, rank, str(stage), ha="center", va="center", color=INK)
+        write(axes, stage + 0.5, rank, str(stage))
     crossings = [(s, a, b) for s, (a, b) in enumerate(itertools.pairwise(placement), 1) if a != b]
     for edge, source, destination in crossings:
         inset = 0.22 if destination > source else -0.22

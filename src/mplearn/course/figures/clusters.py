@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Rectangle
 
 from mplearn.errors import UsageError
 from mplearn.performance import Link, Timeline
 from mplearn.performance.profiler_files import RecordedStep
 from mplearn.performance.spans import Span
-from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, as_diagram, rank_colour, tint
-from mplearn.viz.timeline import _COMPUTE_LANE, _LANES, _LOOKS, _bars
+from mplearn.viz.diagrams import as_diagram
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, rank_colour, tint
+from mplearn.viz.timeline import LEGEND, LOOKS, draw_rank
 
 # All-reduce bus bandwidth in GB/s within one node, from stas00/ml-engineering. The H200s add the
 # numbers up in the switch.
@@ -29,7 +30,7 @@ PUBLISHED_SWEEPS = {
     ),
 }
 
-_COMPUTE, _CALL, _WAIT = _LOOKS["forward"], _LOOKS["communication"], _LOOKS["waiting"]
+_COMPUTE, _CALL, _WAIT = LOOKS["forward"], LOOKS["communication"], LOOKS["waiting"]
 _PYTHON = {"facecolor": "#EEEEEE", "edgecolor": MUTED}
 _QUEUED = "f", "start", "g", "wait()", "+"
 _Lanes = dict[str, list[tuple[float, float, str, dict[str, Any]]]]  # start, end, label and look
@@ -142,9 +143,7 @@ def draw_profile(recorded: RecordedStep, predicted: Timeline, title: str) -> Pic
     where = "GPUs" if recorded.on_gpus else "the CPU"
     _draw_lanes(left, recorded.spans, f"{title}: measured on {where}", "measured")
     _draw_lanes(right, predicted.spans, f"predicted for {predicted.hardware.name}s", "predicted")
-    names = {"communication": "communication (lower lane)"}
-    handles = [Patch(label=names.get(look, look), **_LOOKS[look]) for look in _LOOKS]
-    picture.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
+    picture.legend_below(LEGEND)
     return picture
 
 
@@ -153,9 +152,7 @@ def _draw_lanes(axes: Axes, by_rank: Sequence[Sequence[Span]], title: str, sourc
     for rank, spans in enumerate(by_rank):
         # The pause between two operators would be all outline.
         shown = [span for span in spans if span.kind != "waiting" or span.end - span.start > sliver]
-        for look, bars in _bars(shown, 1e-3).items():
-            top, thickness = _LANES.get(look, _COMPUTE_LANE)
-            axes.broken_barh(bars, (rank + top, thickness), linewidth=0.5, **_LOOKS[look])
+        draw_rank(axes, rank, shown, 1e-3, outline=0.5)
     ranks = range(len(by_rank))
     axes.set(xlim=(0, None), ylim=(len(ranks) - 0.5, -0.5), xlabel=f"{source} time (ms)")
     axes.set_yticks(ranks, [f"rank {rank}" for rank in ranks])

@@ -7,11 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from matplotlib.axes import Axes
-from matplotlib.patches import FancyArrowPatch, Rectangle
+from matplotlib.patches import Rectangle
 from torch import Tensor
 
 from mplearn.errors import UsageError
-from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_diagram, draw_cells, rank_colour, tint
+from mplearn.viz.diagrams import as_diagram, draw_arrow, draw_cells, write
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, rank_colour, tint
 
 Rows = list[list[float]]  # by rank; empty where a rank has nothing
 BeforeAndAfter = Sequence[tuple[Tensor | None, Tensor | None]]  # by rank
@@ -83,7 +84,7 @@ def draw_ring_steps(terms: Sequence[Tensor]) -> Picture:
                 if place:
                     sender = (rank - 1) % n
                     start = left - stride + n + 0.15, top + sender * _PITCH + 0.5
-                    _draw_arrow(axes, start, (left - 0.15, y + 0.5), rank_colour(sender))
+                    draw_arrow(axes, start, (left - 0.15, y + 0.5), rank_colour(sender), 13, lw=1.5)
                     arrived = left + _chunk_sent(sender, step, n), y
                     axes.add_patch(Rectangle(arrived, 1, 1, fill=False, edgecolor=INK, linewidth=2))
     axes.set(xlim=(-_LABEL_WIDTH, width - _LABEL_WIDTH), ylim=(height - 2.1, -2.1))
@@ -153,14 +154,14 @@ def _draw_panel(
     right, middle = length + 1.6, (len(before) * _PITCH - 0.2) / 2
     axes.text(-_LABEL_WIDTH, -1.15, name, size=font_size + 1, weight="bold", color=INK)
     _label_ranks(axes, 0, len(before), font_size - 1)
-    _draw_arrow(axes, (length + 0.25, middle), (right - 0.25, middle), MUTED)
+    draw_arrow(axes, (length + 0.25, middle), (right - 0.25, middle), MUTED, 13, lw=1.5)
     origins = _origins(before, after)
     for left, heading, rows in ((0, "before", before), (right, "after", after)):
         axes.text(left, -0.25, heading, size=font_size - 1, color=MUTED)
         for rank, row in enumerate(rows):
             if not row:
                 y = rank * _PITCH + 0.5
-                axes.text(left + 0.5, y, "–", ha="center", va="center", color=MUTED)
+                write(axes, left + 0.5, y, "–", color=MUTED)
             for place, value in enumerate(row):
                 owners = [rank] if rows is before else origins.get(value, [])
                 _draw_number(axes, left + place, rank * _PITCH, value, owners, font_size)
@@ -181,13 +182,3 @@ def _label_ranks(axes: Axes, top: float, ranks: int, font_size: float) -> None:
     for rank in range(ranks):
         y = top + rank * _PITCH + 0.5
         axes.text(-_LABEL_WIDTH, y, f"rank {rank}", va="center", size=font_size, color=INK)
-
-
-def _draw_arrow(
-    axes: Axes, start: tuple[float, float], end: tuple[float, float], colour: str
-) -> None:
-    axes.add_patch(
-        FancyArrowPatch(
-            start, end, arrowstyle="-|>", mutation_scale=13, color=colour, linewidth=1.5
-        )
-    )

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
 
+from mplearn.viz.diagrams import write
 from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, rank_colour, tint
 
 _SMALLEST = 1e-17  # stands for no difference at all, which a log scale cannot show
@@ -31,7 +32,7 @@ def draw_method() -> Picture:
     }
     look = {"boxstyle": "round,pad=0.6", "facecolor": tint(WHOLE, 0.2), "edgecolor": MUTED}
     for text, (x, y) in boxes.items():
-        axes.text(x, y, text, ha="center", va="center", color=INK, bbox=look)
+        write(axes, x, y, text, bbox=look)
     for y, side, symptom in ((1.95, 1, "it hangs"), (0.45, -1, "it is wrong")):
         _arrow(axes, (1.4, 1.2 + 0.2 * side), (2.65, y))
         _arrow(axes, (4.15, y), (4.9, y))

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 from matplotlib.axes import Axes
-from matplotlib.patches import FancyArrowPatch, Rectangle
+from matplotlib.patches import Rectangle
 from torch import Tensor
 
 from mplearn.errors import UsageError
-from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_diagram, draw_cells, rank_colour, tint
-
-if TYPE_CHECKING:
-    from mplearn.launch import Run
-    from mplearn.tracing import Trace
+from mplearn.launch import Run
+from mplearn.tracing import Trace
+from mplearn.viz.diagrams import as_diagram, draw_arrow, draw_cells, write
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, rank_colour, tint
 
 Values = list[list[float]]  # one row of a figure: each rank's numbers
 
@@ -44,13 +42,13 @@ def draw_layouts(
     sheet = _Sheet(ranks + 1, max(len(numbers), *map(_span, values.values(), values)))
     picture, axes = sheet.start(2.65, description)
     sheet.head(axes, 0.2, ranks)
-    axes.text(sheet.centre(ranks), 0.2, "stands for", color=MUTED, **_CENTRED)
+    write(axes, sheet.centre(ranks), 0.2, "stands for", color=MUTED, size=11)
     notes = ("each has all of it", "each has a piece", "each has a term")
     for index, ((layout, row), note) in enumerate(zip(values.items(), notes)):
         top = 0.5 + 0.75 * index
         _label(axes, top, layout, note)
         sheet.row(axes, top, row, layout)
-        axes.text(sheet.between(ranks), top + _CELL_HEIGHT / 2, "→", color=INK, **_CENTRED)
+        write(axes, sheet.between(ranks), top + _CELL_HEIGHT / 2, "→", size=11)
         sheet.cells(axes, top, ranks, numbers, WHOLE)
     return picture
 
@@ -91,9 +89,6 @@ def draw_passes(run: Run, layouts: Sequence[str], title: str) -> Picture:
     return picture
 
 
-_CENTRED: dict[str, Any] = {"ha": "center", "va": "center", "size": 11}
-
-
 class _Sheet:
     """A page with labels on the left, and then equal columns that are `span` cells wide."""
 
@@ -123,7 +118,7 @@ class _Sheet:
     def head(self, axes: Axes, y: float, ranks: int) -> None:
         for rank in range(ranks):
             colour = rank_colour(rank)
-            axes.text(self.centre(rank), y, f"rank {rank}", color=colour, weight="bold", **_CENTRED)
+            write(axes, self.centre(rank), y, f"rank {rank}", color=colour, weight="bold", size=11)
 
     def row(self, axes: Axes, top: float, values: Values, layout: str) -> None:
         for rank, numbers in enumerate(values):
@@ -134,7 +129,7 @@ class _Sheet:
             else:
                 self.cells(axes, top, rank, numbers, colour)
             if layout == "partial" and rank:
-                axes.text(self.between(rank), top + _CELL_HEIGHT / 2, "+", color=INK, **_CENTRED)
+                write(axes, self.between(rank), top + _CELL_HEIGHT / 2, "+", size=11)
 
     def cells(
         self,
@@ -159,10 +154,7 @@ class _Sheet:
         lean = 0.16 * (target - source)  # so that the heads that meet on one rank stay apart
         tail = self.centre(source) + lean, top + 0.03
         head = self.centre(target) - lean, top + _ARROW_LENGTH - 0.03
-        colour = rank_colour(source)
-        axes.add_patch(
-            FancyArrowPatch(tail, head, arrowstyle="-|>", mutation_scale=11, color=colour)
-        )
+        draw_arrow(axes, tail, head, rank_colour(source), 11)
 
 
 def _label(axes: Axes, top: float, name: str, note: str, beside: bool = False) -> None:

@@ -11,7 +11,8 @@ from matplotlib.patches import Rectangle
 from torch import Tensor
 
 from mplearn.errors import UsageError
-from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, as_diagram, rank_colour, tint
+from mplearn.viz.diagrams import as_diagram, write
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, rank_colour, tint
 
 _MOST_RANKS, _DIGITS_IN_A_ROW = 4, 12
 _LANE = 2.7  # the height of one rank's strip of the diagram
@@ -66,14 +67,12 @@ def draw_pair(ranks: int = 3, backward: bool = False) -> Picture:
     arrow = {"arrowstyle": "<-" if backward else "->", "color": MUTED}
     for rank in range(ranks):
         y = rank * _LANE
-        axes.text(-0.9, y, f"rank {rank}", ha="right", va="center", size=11, color=INK)
+        write(axes, -0.9, y, f"rank {rank}", ha="right", size=11)
         for (_, start), (end, _) in itertools.pairwise(stops):
             axes.annotate("", (end, y), (start, y), arrowprops=arrow)
     axes.add_patch(Rectangle((all_reduce - 0.4, -0.7), 0.8, bottom + top + 1.4, color=INK))
     middle = (top + bottom) / 2
-    axes.text(
-        all_reduce, middle, "all-reduce", rotation=90, ha="center", va="center", color="w", size=11
-    )
+    write(axes, all_reduce, middle, "all-reduce", rotation=90, color="w", size=11)
     for centre, name in (_COPY_AT, "copy_to_group"), (_REDUCE_AT, "reduce_from_group"):
         axes.text(centre, top - 1.0, name, ha="center", va="bottom", family="monospace", color=INK)
         axes.plot([centre, centre], [top - 0.9, -0.8], ":", color=MUTED, linewidth=1)

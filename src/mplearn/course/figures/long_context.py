@@ -6,22 +6,13 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from matplotlib.axes import Axes
-from matplotlib.patches import Circle, FancyArrowPatch, Rectangle
+from matplotlib.patches import Circle, Rectangle
 from torch import Tensor
 
 from mplearn.errors import UsageError
 from mplearn.parallel.sequence import sequence_indices
-from mplearn.viz.style import (
-    INK,
-    MUTED,
-    WHOLE,
-    Picture,
-    as_chart,
-    as_diagram,
-    draw_cells,
-    rank_colour,
-    tint,
-)
+from mplearn.viz.diagrams import as_diagram, draw_arrow, draw_cells, write
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, rank_colour, tint
 
 MASKS = ("none", "causal", "causal, zigzag")
 Curves = Mapping[str, Mapping[int, float]]  # by method, then by x
@@ -52,10 +43,10 @@ def draw_trade(ranks: int = 3) -> Picture:
         draw_cells(axes, left, 0, fills, [[*map(str, row)] for row in owners], font_size=9)
         axes.text(left + tokens / 2, -0.3, title, ha="center", va="bottom", color=INK)
         axes.text(left + tokens / 2, heads + 0.3, "tokens", ha="center", va="top", color=MUTED)
-        axes.text(left - 0.2, heads / 2, "heads", ha="right", va="center", rotation=90, color=MUTED)
+        write(axes, left - 0.2, heads / 2, "heads", ha="right", rotation=90, color=MUTED)
     start, end = tokens + 0.1 * gap, tokens + 0.8 * gap
     for y, ends, text in (0.3, (start, end), "q, k, v"), (0.85, (end, start), "z"):
-        _arrow(axes, (ends[0], y * heads), (ends[1], y * heads))
+        draw_arrow(axes, (ends[0], y * heads), (ends[1], y * heads), INK, 14)
         axes.text((start + end) / 2, y * heads - 0.3, f"all-to-all of {text}", ha="center", size=10)
     return picture
 
@@ -87,7 +78,7 @@ def draw_ring(ranks: int = 4, step: int = 0, mask: str = "none") -> Picture:
             along = (there - here) / abs(there - here)
             aside = 0.1j * along * (ranks == 2)  # or the two arrows would be one line
             tail, head = here + 0.41 * along + aside, there - 0.41 * along + aside
-            _arrow(ring, (tail.real, tail.imag), (head.real, head.imag))
+            draw_arrow(ring, (tail.real, tail.imag), (head.real, head.imag), INK, 14)
     ring.set(xlim=(-1.5, 1.5), ylim=(1.45, -1.45))
     doing = "attend, and pass the block on" if step < ranks - 1 else "attend to the last block"
     ring.set_title(f"step {step}: {doing}", size=10, color=INK)
@@ -170,7 +161,7 @@ def _draw_scores(axes: Axes, owners: Tensor, allowed: Tensor, now: Tensor, done:
     axes.add_patch(Rectangle((0, 0), length, length, fill=False, edgecolor=WHOLE))
     for place, rank in enumerate(owners.tolist()):
         for x, y in (place + 0.5, length + 0.7), (-0.7, place + 0.5):
-            axes.text(x, y, str(rank), ha="center", va="center", size=font, color=MUTED)
+            write(axes, x, y, str(rank), size=font, color=MUTED)
     axes.text(length / 2, length + 1.4, "keys, and their owners", ha="center", va="top", size=9)
     axes.text(-1.4, length / 2, "queries", ha="right", va="center", rotation=90, size=9)
     axes.set(xlim=(-2.5, length + 0.2), ylim=(length + 2.5, -0.2))
@@ -190,8 +181,3 @@ def _draw_curves(axes: Axes, curves: Curves, unit: float) -> None:
     axes.minorticks_off()
     axes.set_ylim(0, 1.15 * axes.dataLim.ymax)
     axes.legend(frameon=False)
-
-
-def _arrow(axes: Axes, tail: tuple[float, float], head: tuple[float, float]) -> None:
-    arrow = FancyArrowPatch(tail, head, arrowstyle="-|>", mutation_scale=14, color=INK)
-    axes.add_patch(arrow)

@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from mplearn.errors import UsageError
-from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, as_diagram, tint
+from mplearn.viz.diagrams import as_diagram, write
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, tint
 from mplearn.wording import count
 
 _GB = 1e9
@@ -34,14 +35,14 @@ def draw_gpus_filled(needs: Mapping[str, float], capacity: float, title: str = "
     axes = as_diagram(picture.add_subplot())
     top = 0.0
     for name, size in needs.items():
-        axes.text(-0.3, top + 0.2, name, ha="right", va="center", weight="bold", color=INK)
-        axes.text(-0.3, top + 0.68, facts[name], ha="right", va="center", color=INK)
+        write(axes, -0.3, top + 0.2, name, ha="right", weight="bold")
+        write(axes, -0.3, top + 0.68, facts[name], ha="right")
         for gpu in range(gpus[name]):
             row, column = divmod(gpu, _GPUS_A_ROW)
             _draw_gpu(axes, column, top + row, full=min(1.0, size / capacity - gpu))
         top += rows[name] + 0.3
     key = f"One square is one GPU of {_gigabytes(capacity)}."
-    axes.text(_GPUS_A_ROW - 1 + _TILE, top, key, ha="right", va="center", color=MUTED)
+    write(axes, _GPUS_A_ROW - 1 + _TILE, top, key, ha="right", color=MUTED)
     axes.set(xlim=(-3.8, _GPUS_A_ROW), ylim=(top + 0.3, -0.2))
     axes.set_title(title, color=INK)
     return picture

@@ -10,7 +10,8 @@ from matplotlib.patches import Circle, Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from mplearn.errors import UsageError
-from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, as_diagram, rank_colour, tint
+from mplearn.viz.diagrams import as_diagram, write
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, rank_colour, tint
 
 RankBox = tuple[int, Sequence[int], Sequence[int]]  # who wrote it, its offsets and its sizes
 
@@ -38,7 +39,7 @@ def draw_cube(names: Sequence[str] = ("pp", "dp", "tp")) -> Picture:
             axes.add_patch(Circle((x, y), 0.4, fc=tint(colour), ec=colour, lw=1.5, zorder=3))
             axes.text(x, y - 0.1, str(rank), ha="center", va="center", size=12, weight="bold")
             coordinates = ",".join(map(str, places[rank]))
-            axes.text(x, y + 0.17, coordinates, ha="center", va="center", size=7.5, color=INK)
+            write(axes, x, y + 0.17, coordinates, size=7.5)
         axes.set(xlim=(-0.7, 3.65), ylim=(2.5, -1.35))
         axes.set_title(f"the groups along {names[axis]}", size=11)
     picture.supxlabel(f"Under each rank, its coordinates: {', '.join(names)}", size=9, color=MUTED)
@@ -62,7 +63,7 @@ def draw_axes_on_nodes(
             fill = tint(rank_colour(rank), 0.55) if is_member else "white"
             strips.add_patch(Rectangle((x, row - 0.2), 1, 0.4, fc=fill, ec=tint(WHOLE, 0.4)))
             if is_member:
-                strips.text(x + 0.5, row, str(rank), ha="center", va="center", size=8, color=INK)
+                write(strips, x + 0.5, row, str(rank), size=8)
         for node in range(ranks // per_node):
             corner = node * (per_node + gap), row - 0.2
             strips.add_patch(Rectangle(corner, per_node, 0.4, fill=False, ec=INK, lw=1.2))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Rectangle
 
 from mplearn.errors import UsageError
 from mplearn.parallel.pipeline import build_schedule, time_schedule
@@ -44,8 +44,7 @@ def draw_phases(ranks: int, microbatches: int) -> Picture:
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     axes.set_title("Each rank's steps in order, and below each the microbatches then held", size=10)
-    handles = [Patch(facecolor=fill, edgecolor=MUTED, label=name) for name, fill in _PHASES.items()]
-    picture.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
+    picture.legend_below({name: {"fc": fill, "ec": MUTED} for name, fill in _PHASES.items()})
     return picture
 
 

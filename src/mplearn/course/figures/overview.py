@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes
-from matplotlib.patches import FancyArrowPatch, Rectangle
+from matplotlib.patches import Rectangle
 from torch import Tensor
 
 from mplearn.errors import UsageError
-from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_diagram, draw_cells, rank_colour, tint
+from mplearn.viz.diagrams import as_diagram, draw_arrow, draw_cells, write
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, rank_colour, tint
 
 _ROWS, _COLUMNS = 4, 8  # layers by their width, and sequences by their tokens
 _MODEL_TOP, _BATCH_TOP = 0.0, 6.6
@@ -57,7 +58,7 @@ def _draw_block(axes: Axes, top: float, dim: int | None, tokens: bool) -> None:
         if dim is not None:
             box = {"facecolor": "white", "edgecolor": colour, "boxstyle": "round,pad=0.2"}
             centre = x + columns / 2, y + rows / 2
-            axes.text(*centre, f"GPU {rank}", ha="center", va="center", color=INK, bbox=box)
+            write(axes, *centre, f"GPU {rank}", bbox=box)
     if dim == 0:
         axes.plot([-0.5, _COLUMNS + 0.5], [top + rows] * 2, color=INK, linestyle="--")
     elif dim == 1:
@@ -92,13 +93,12 @@ def draw_dot_product(
         for top, text, fill in ((2.3, before[rank], colour), (5.3, after[rank], WHOLE)):
             draw_cells(axes, centre - 0.6, top, [[tint(fill)]], [[text]], (1.2, 0.8), size)
         if rank:
-            axes.text(rank * pitch, 2.7, "+", ha="center", va="center", size=size + 2, color=INK)
+            write(axes, rank * pitch, 2.7, "+", size=size + 2)
         for top in (1.6, 3.1, 4.6):
-            ends = (centre, top), (centre, top + 0.7)
-            axes.add_patch(FancyArrowPatch(*ends, arrowstyle="-|>", mutation_scale=12, color=MUTED))
+            draw_arrow(axes, (centre, top), (centre, top + 0.7), MUTED, 12)
     axes.add_patch(Rectangle((0.3, 3.8), n * pitch - 0.6, 0.8, facecolor=INK))
     addition = " + ".join(f"({term})" if term.startswith("-") else term for term in before)
-    axes.text(n * pitch / 2, 4.2, addition, ha="center", va="center", size=size, color="white")
+    write(axes, n * pitch / 2, 4.2, addition, size=size, color="white")
     labels = {
         0.4: "its piece of $x$",
         1.2: "its piece of $w$",
@@ -107,7 +107,7 @@ def draw_dot_product(
         5.7: "its copy of $y$",
     }
     for y, label in labels.items():
-        axes.text(0, y, label, ha="right", va="center", size=size, color=INK)
+        write(axes, 0, y, label, ha="right", size=size)
     axes.set(xlim=(-2.8, n * pitch), ylim=(6.3, -0.8))
     return picture
 

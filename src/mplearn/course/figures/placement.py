@@ -9,7 +9,8 @@ from typing import Any
 from matplotlib.patches import Patch, Rectangle
 
 from mplearn.errors import UsageError
-from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, as_diagram, rank_colour, tint
+from mplearn.viz.diagrams import as_diagram, write
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, rank_colour, tint
 
 _MOST_STAGES = 8
 _CLEAR_OF_LINES = {"facecolor": "white", "linewidth": 0, "pad": 1}
@@ -30,7 +31,7 @@ def draw_stages(stages: Sequence[Sequence[str]]) -> Picture:
     def arrow(start: float, end: float, y: float, text: str, text_y: float, style: str) -> None:
         look = {"arrowstyle": "-|>", "color": INK, "linestyle": style, "shrinkA": 3, "shrinkB": 3}
         axes.annotate("", (end, y), (start, y), arrowprops=look)
-        axes.text((start + end) / 2, text_y, text, ha="center", va="center", size=9.5, color=INK)
+        write(axes, (start + end) / 2, text_y, text, size=9.5)
 
     left = 0.0
     for number, names in enumerate(stages):
@@ -40,7 +41,7 @@ def draw_stages(stages: Sequence[Sequence[str]]) -> Picture:
         for place, name in enumerate(names):
             x = left + 0.2 + place
             axes.add_patch(Rectangle((x, 0.2), 0.8, 2.2, fc=tint(colour, 0.4), ec=colour))
-            axes.text(x + 0.4, 1.3, name, ha="center", va="center", rotation=90, color=INK)
+            write(axes, x + 0.4, 1.3, name, rotation=90)
         left += width
         if number < len(stages) - 1:
             arrow(left, left + _GAP, 0.9, "activations", 0.6, "-")
@@ -68,7 +69,7 @@ def draw_turns(devices: int) -> Picture:
         for name, start, length, strength in turns:
             axes.barh(device, length, 0.75, start, color=tint(colour, strength), edgecolor=colour)
             label = name if devices <= 3 else name[0].upper()
-            axes.text(start + length / 2, device, label, ha="center", va="center", color=INK)
+            write(axes, start + length / 2, device, label)
     axes.set_yticks(range(devices), [f"device {device}" for device in range(devices)])
     axes.set(xlim=(0, total), ylim=(devices - 0.5, -0.5), xticks=range(total + 1))
     axes.set_xlabel("units of work (a stage's forward is 1)")

@@ -11,6 +11,7 @@ from matplotlib.ticker import NullLocator, ScalarFormatter
 
 from mplearn.planning import Estimate, Plan
 from mplearn.planning.published import PublishedRun
+from mplearn.viz.diagrams import write
 from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, tint
 
 _ACCENT = "#3B4A8C"  # these figures have no ranks, so they keep off the ranks' colours
@@ -43,7 +44,7 @@ def draw_staircase(terms: Mapping[str, float], published: float) -> Picture:
         axes.barh(row, seconds, left=total - seconds, color=_ACCENT)
         label = f"{total:.1f} s" if row == 0 else f"+ {seconds:.1f} s"
         x, colour = (total, "white") if row == 0 else (total - seconds, INK)
-        axes.text(x - published / 100, row, label, ha="right", va="center", color=colour)
+        write(axes, x - published / 100, row, label, ha="right", color=colour)
     axes.axvline(published, color=INK, linestyle="--")
     axes.text(published * 0.99, 0, f"published: {published} s", ha="right", va="center")
     axes.set_yticks(range(len(terms)), list(terms))
@@ -89,7 +90,7 @@ def draw_layout_map(estimates: Sequence[Estimate]) -> Picture:
         top = f"{one.step_seconds:.2f} s" if one.fits else "too large"
         weight = "bold" if one.fits and one.step_seconds == best else "normal"
         text, colour = f"{top}\n{one.memory_bytes / 1e9:,.0f} GB", INK if one.fits else MUTED
-        axes.text(x, y, text, ha="center", va="center", color=colour, weight=weight)
+        write(axes, x, y, text, color=colour, weight=weight)
     axes.set(xlim=(-0.5, len(pps) - 0.5), ylim=(-0.5, len(tps) - 0.5), title=description[:-1])
     axes.set_xticks(range(len(pps)), map(str, pps))
     axes.set_yticks(range(len(tps)), map(str, tps))

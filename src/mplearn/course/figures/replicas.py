@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Rectangle
 
 from mplearn.errors import UsageError
 from mplearn.performance import Timeline
 from mplearn.performance.spans import Span
-from mplearn.viz.style import (
-    INK,
-    MUTED,
-    WHOLE,
-    Picture,
-    as_chart,
-    as_diagram,
-    draw_cells,
-    rank_colour,
-    tint,
-)
+from mplearn.viz.diagrams import as_diagram, draw_cells, write
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, rank_colour, tint
+from mplearn.viz.timeline import LOOKS, bars_by_look
 from mplearn.wording import count
 
 _STAGES = ("plain", "ZeRO-1", "ZeRO-2", "ZeRO-3")
@@ -31,15 +23,14 @@ _PART_LOOKS: tuple[dict[str, Any], ...] = (
     {"facecolor": "white", "hatch": "////"},
     {"facecolor": tint(WHOLE, 0.45)},
 )
-# The work's colours are those of `draw_timeline`.
 _WORK: dict[str, dict[str, Any]] = {
-    "forward": {"facecolor": "#9FD0EE"},
-    "backward": {"facecolor": "#0B5D94"},
+    "forward": LOOKS["forward"],
+    "backward": LOOKS["backward"],
     "after backward": {"facecolor": WHOLE},
-    "waiting": {"facecolor": "white", "edgecolor": WHOLE, "hatch": "////"},
+    "waiting": LOOKS["waiting"],
 }
 _CALLS: dict[str, dict[str, Any]] = {
-    "all_reduce": {"facecolor": "#E69F00", "edgecolor": "#5C3F00"},
+    "all_reduce": LOOKS["communication"],
     "reduce_scatter": {"facecolor": "#8A5200", "edgecolor": "white"},
     "all_gather": {"facecolor": "#FCE9BF", "edgecolor": "#5C3F00"},
 }
@@ -73,7 +64,7 @@ def draw_sharded_step(weights: Sequence[float], terms: Sequence[Sequence[float]]
         axes.annotate("", (right, middle), (left, middle), arrowprops={"arrowstyle": "->"})
         axes.text((left + right) / 2, middle - 0.2, name, ha="center", va="bottom", size=9)
     for rank in range(n):
-        axes.text(-0.3, 1.3 * rank + 0.5, f"rank {rank}", ha="right", va="center", color=INK)
+        write(axes, -0.3, 1.3 * rank + 0.5, f"rank {rank}", ha="right")
     axes.set(xlim=(-2.3, 3 * pitch + size + 0.2), ylim=(1.3 * n, -1.7))
     return picture
 
@@ -88,7 +79,7 @@ def draw_stages(ranks: int) -> Picture:
         top = 19.0 * stage
         held = sum(size / ranks if stage >= first else size for size, first in _PARTS.values())
         label = f"{name}\n{held:.3g} bytes\na parameter"
-        axes.text(-0.06, top + 8, label, ha="right", va="center", color=INK)
+        write(axes, -0.06, top + 8, label, ha="right")
         for part, (size, first) in _PARTS.items():
             for rank in range(ranks):
                 left, width, colour = 1.1 * rank, 1.0, tint(WHOLE, 0.7)
@@ -113,7 +104,7 @@ def draw_steps(timelines: Mapping[str, Timeline]) -> Picture:
     axes, used = picture.add_subplot(), set()
     for row, timeline in enumerate(timelines.values()):
         slowest = max(timeline.spans, key=lambda spans: max((s.end for s in spans), default=0))
-        for look, bars in _bars(slowest).items():
+        for look, bars in bars_by_look(slowest, _looks(slowest), 1e-3).items():
             lane = (row - 0.38, 0.42) if look in _WORK else (row + 0.08, 0.26)
             axes.broken_barh(bars, lane, linewidth=0.4, **(_WORK | _CALLS)[look])
             used.add(look)
@@ -124,28 +115,23 @@ def draw_steps(timelines: Mapping[str, Timeline]) -> Picture:
     axes.set(xlim=(0, 1.1 * longest), ylim=(len(timelines) - 0.5, -0.5))
     axes.set_xlabel(f"predicted time on the slowest rank, with {hardware} GPUs (ms)")
     axes.spines[["top", "right", "left"]].set_visible(False)
-    keys = [Patch(label=name, **look) for name, look in (_WORK | _CALLS).items() if name in used]
-    picture.legend(handles=keys, loc="outside lower center", ncols=7, frameon=False, fontsize=8.5)
+    looks = {name: look for name, look in (_WORK | _CALLS).items() if name in used}
+    picture.legend_below(looks, fontsize=8.5)
     return picture
 
 
-def _bars(spans: Sequence[Span]) -> dict[str, list[tuple[float, float]]]:
-    """Starts and lengths in ms, by look. Kernels that follow one another make one bar."""
-    edges: dict[str, list[list[float]]] = {}
+def _looks(spans: Sequence[Span]) -> Iterator[str]:
     past_forward = False
     for span in spans:
-        look = span.kind
         if span.kind == "compute":
             past_forward |= span.phase == "backward"
-            look = "after backward" if past_forward and span.phase == "forward" else span.phase
-        elif span.kind == "communication" and (look := span.name) not in _CALLS:
-            raise UsageError(f"This figure has no {span.name}. Use draw_timeline.")
-        bars = edges.setdefault(look, [])
-        if bars and bars[-1][1] == span.start and look in _WORK:
-            bars[-1][1] = span.end
+            yield "after backward" if past_forward and span.phase == "forward" else span.phase
+        elif span.kind == "waiting":
+            yield span.kind
+        elif span.name in _CALLS:
+            yield span.name
         else:
-            bars.append([span.start, span.end])
-    return {look: [(a * 1e3, (b - a) * 1e3) for a, b in bars] for look, bars in edges.items()}
+            raise UsageError(f"This figure has no {span.name}. Use draw_timeline.")
 
 
 def draw_state(stages: Sequence[Mapping[str, float]], capacity: float, title: str) -> Picture:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from mplearn.errors import UsageError
 from mplearn.parallel import shard_sizes
-from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, as_diagram, rank_colour, tint
+from mplearn.viz.diagrams import as_diagram, write
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, rank_colour, tint
 
 _MOST_TOKENS, _MOST_RANKS = 32, 8
 _LOST, _MASKED = "#DDDDDD", "#FFFFFF"
@@ -102,7 +103,7 @@ def draw_own_tokens() -> Picture:
             width = 2.4 if layout == "own features" else 1.2
             _draw_tile(axes, left, top, width, layout)
             left += width + _GAP
-        axes.text(-0.35, top + 0.9, "tokens", rotation=90, ha="center", va="center", color=MUTED)
+        write(axes, -0.35, top + 0.9, "tokens", rotation=90, color=MUTED)
     axes.set(xlim=(-0.7, 20.7), ylim=(7.1, -1.3))
     return picture
 
@@ -161,4 +162,4 @@ def _draw_tile(axes: Axes, left: float, top: float, width: float, layout: str) -
     axes.add_patch(Rectangle((x, y), across, down, fc=tint(colour, 0.5), ec=colour, hatch=hatch))
     axes.add_patch(Rectangle((left, top), width, _TILE_HEIGHT, fill=False, ec=MUTED))
     below = top + _TILE_HEIGHT + 0.45
-    axes.text(left + width / 2, below, layout, ha="center", va="center", size=9, color=MUTED)
+    write(axes, left + width / 2, below, layout, size=9, color=MUTED)

@@ -5,24 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, cycle
-from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
 from mplearn.errors import UsageError
-from mplearn.viz.style import (
-    INK,
-    MUTED,
-    WHOLE,
-    Picture,
-    as_chart,
-    as_diagram,
-    draw_cells,
-    rank_colour,
-    tint,
-)
+from mplearn.viz.diagrams import as_diagram, draw_cells, write
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, rank_colour, tint
 
 Matrices = Tensor | Sequence[Tensor]  # one whole matrix, or a matrix for each shard
 
@@ -31,7 +21,7 @@ _NOT_HELD, _LOST = "#EDEDED", "#B00020"
 
 
 @dataclass
-class _Block:
+class _MatrixGroup:
     """Matrices laid out from a corner at (0, 0), each with its owner (None for no one shard)."""
 
     parts: list[tuple[float, float, Tensor, int | None]]
@@ -77,8 +67,8 @@ def draw_matmul(
     middle, left = 1.5 + max(block.height for block in blocks) / 2, 0.8
     for block, title, sign in zip(blocks, titles, ("", "@", "=", "=")):
         top = middle - block.height / 2
-        _write(axes, left - 0.8, middle, sign, 14)
-        _write(axes, left + block.width / 2, top - 0.7, title, 11, weight="bold")
+        write(axes, left - 0.8, middle, sign, size=14)
+        write(axes, left + block.width / 2, top - 0.7, title, size=11, weight="bold")
         for across, down, matrix, shard in block.parts:
             _draw_numbers(axes, left + across, top + down, matrix, shard, size)
             if shard is not None:
@@ -86,7 +76,7 @@ def draw_matmul(
                 if by_rows and block is blocks[2]:
                     label = f"{'+ ' if shard else ''}{label}'s term"
                 below = left + across + matrix.size(1) / 2, top + down + len(matrix) + 0.45
-                _write(axes, *below, label, 9)
+                write(axes, *below, label, size=9)
         left += block.width + 1.6
     return picture
 
@@ -107,16 +97,16 @@ def draw_layouts(layouts: Mapping[str, Sequence[Tensor]]) -> Picture:
     )
     for shard in range(len(rows[0])):
         left = 6.5 + shard * (width + 1)
-        _write(axes, left + width / 2, 0.5, f"shard {shard} has", 11, weight="bold")
+        write(axes, left + width / 2, 0.5, f"shard {shard} has", size=11, weight="bold")
         for index, (name, row) in enumerate(zip(layouts, rows)):
             matrix = row[shard][2]
             is_copy = all(matrix.equal(other) for _, _, other, _ in row)
             corner = left + (width - matrix.size(1)) / 2, 1.2 + index * (height + 0.7)
             _draw_numbers(axes, *corner, matrix, None if is_copy else shard, size)
             if shard and name.startswith("partial"):
-                _write(axes, left - 0.5, corner[1] + len(matrix) / 2, "+", 14)
+                write(axes, left - 0.5, corner[1] + len(matrix) / 2, "+", size=14)
     for index, name in enumerate(layouts):
-        _write(axes, 6, 1.2 + index * (height + 0.7) + height / 2, name, 11, ha="right")
+        write(axes, 6, 1.2 + index * (height + 0.7) + height / 2, name, size=11, ha="right")
     return picture
 
 
@@ -147,7 +137,9 @@ def draw_shards(shape: tuple[int, int, int], split: str, sizes: Sequence[int]) -
     top = 0.0
     for whole, dim, name, uncut in matrices:
         layout = uncut if dim is None else "sharded"
-        _write(axes, -1.5, top + whole[0] / 2, f"{name}: {layout}", 11, ha="right", weight="bold")
+        write(
+            axes, -1.5, top + whole[0] / 2, f"{name}: {layout}", size=11, ha="right", weight="bold"
+        )
         for shard, (size, end) in enumerate(zip(sizes, accumulate(sizes))):
             left = shard * pitch
             fill = tint(WHOLE, 0.7) if layout == "replicated" else rank_colour(shard)
@@ -162,9 +154,9 @@ def draw_shards(shape: tuple[int, int, int], split: str, sizes: Sequence[int]) -
             plus_signs = [["+"] * whole[1]] * whole[0] if layout == "partial" else None
             draw_cells(axes, left, top, fills, plus_signs, font_size=7)
             held = [size if axis == dim else length for axis, length in enumerate(whole)]
-            _write(axes, left, top + whole[0] + 0.95, str(held), 9, ha="left", color=MUTED)
+            write(axes, left, top + whole[0] + 0.95, str(held), size=9, ha="left", color=MUTED)
             if name == "x":
-                _write(axes, left, -1.3, f"shard {shard}", 11, ha="left")
+                write(axes, left, -1.3, f"shard {shard}", size=11, ha="left")
             if lost and dim is not None:
                 corner = (left + cut - lost, top) if dim else (left, top + cut - lost)
                 extent = (lost, whole[0]) if dim else (whole[1], lost)
@@ -191,7 +183,7 @@ def draw_spreads(
     return picture
 
 
-def _block(matrices: Matrices, stacked: bool = False) -> _Block:
+def _block(matrices: Matrices, stacked: bool = False) -> _MatrixGroup:
     """Lay matrices out side by side, or below one another with room for a label under each."""
     dim, gap = (0, 1.1) if stacked else (1, 0.25)
     whole = isinstance(matrices, Tensor)
@@ -206,10 +198,10 @@ def _block(matrices: Matrices, stacked: bool = False) -> _Block:
         for shard, (start, piece) in enumerate(zip(starts, pieces))
     ]
     along, across = starts[-1] - gap, max(piece.size(1 - dim) for piece in pieces)
-    return _Block(parts, *((along, across) if dim else (across, along)))
+    return _MatrixGroup(parts, *((along, across) if dim else (across, along)))
 
 
-def _check_products(*blocks: _Block) -> None:
+def _check_products(*blocks: _MatrixGroup) -> None:
     xs, weights, ys = ([list(part[2].shape) for part in block.parts] for block in blocks)
     xs = xs * len(weights) if blocks[0].parts[0][3] is None else xs
     if not len(xs) == len(weights) == len(ys):
@@ -241,7 +233,3 @@ def _draw_numbers(
 def _number(value: float) -> str:
     text = str(int(value)) if float(value).is_integer() else f"{value:z.1f}"
     return text.replace("-", "−")
-
-
-def _write(axes: Axes, x: float, y: float, text: str, size: float, **style: Any) -> None:
-    axes.text(x, y, text, size=size, **{"ha": "center", "va": "center", "color": INK, **style})

@@ -6,21 +6,10 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from matplotlib.axes import Axes
-
 from mplearn.errors import UsageError
 from mplearn.parallel import shard_sizes
-from mplearn.viz.style import (
-    INK,
-    MUTED,
-    WHOLE,
-    Picture,
-    as_chart,
-    as_diagram,
-    draw_cells,
-    rank_colour,
-    tint,
-)
+from mplearn.viz.diagrams import as_diagram, draw_cells, write
+from mplearn.viz.style import INK, MUTED, WHOLE, Picture, as_chart, rank_colour, tint
 from mplearn.wording import format_bytes
 
 _MOST_RANKS, _MOST_TOKENS = 4, 12
@@ -38,12 +27,6 @@ def _blocks(vocab: int, ranks: int, tokens: Sequence[int]) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(edges)))
 
 
-def _write(
-    axes: Axes, x: float, y: float, text: str, align: str = "center", size: int = 10
-) -> None:
-    axes.text(x, y, text, ha=align, va="center", size=size, color=INK)
-
-
 def draw_lookup(table: Sequence[Sequence[float]], tokens: Sequence[int], ranks: int) -> Picture:
     """Each rank's rows of `table`, its term of the lookup, and the terms' sum."""
     blocks, width = _blocks(len(table), ranks, tokens), len(table[0])
@@ -51,26 +34,26 @@ def draw_lookup(table: Sequence[Sequence[float]], tokens: Sequence[int], ranks: 
     picture = Picture(9, 3.3, description)
     axes = as_diagram(picture.subplots())
     texts = [[f"{value:g}" for value in row] for row in table]
-    _write(axes, width / 2, -0.6, "the table")
+    write(axes, width / 2, -0.6, "the table")
     for rank, block in enumerate(blocks):
         fills = [[tint(rank_colour(rank))] * width] * len(block)
         draw_cells(axes, 0, block.start, fills, texts[block.start : block.stop])
-        _write(axes, width + 0.2, (block.start + block.stop) / 2, f"rank {rank}", "left")
+        write(axes, width + 0.2, (block.start + block.stop) / 2, f"rank {rank}", ha="left")
     for token in range(len(table)):
-        _write(axes, -0.2, token + 0.5, f"token {token}", "right")
+        write(axes, -0.2, token + 0.5, f"token {token}", ha="right")
 
     left, top = width + 4.6, (len(table) - len(tokens)) / 2
-    _write(axes, left - 0.9, top - 0.6, "input")
+    write(axes, left - 0.9, top - 0.6, "input")
     for place, token in enumerate(tokens):
-        _write(axes, left - 0.9, top + place + 0.5, str(token))
+        write(axes, left - 0.9, top + place + 0.5, str(token))
     for rank, block in enumerate([*blocks, range(len(table))]):
         x, is_sum = left + rank * (width + 1.2), rank == ranks
         colour = tint(WHOLE if is_sum else rank_colour(rank))
         fills = [[colour if token in block else _BLANK] * width for token in tokens]
         draw_cells(axes, x, top, fills, [texts[t] if t in block else ["0"] * width for t in tokens])
-        _write(axes, x + width / 2, top - 0.6, "all-reduced" if is_sum else f"rank {rank}")
+        write(axes, x + width / 2, top - 0.6, "all-reduced" if is_sum else f"rank {rank}")
         if rank:
-            _write(axes, x - 0.6, len(table) / 2, "=" if is_sum else "+", size=16)
+            write(axes, x - 0.6, len(table) / 2, "=" if is_sum else "+", size=16)
     return picture
 
 
@@ -83,16 +66,16 @@ def draw_loss(logits: Sequence[float], target: int, ranks: int) -> Picture:
     axes = as_diagram(picture.subplots())
     cell, gap = (1.5, 1.0), 0.4
     names = "logits $z$", "largest", "$e^{z - m}$", "their sum", "the target's logit"
-    _write(axes, -0.3, -0.4, "token", "right", size=9)
+    write(axes, -0.3, -0.4, "token", ha="right", size=9)
     for row, name in enumerate(names):
-        _write(axes, -0.3, 1.2 * row + 0.5, name, "right")
+        write(axes, -0.3, 1.2 * row + 0.5, name, ha="right")
     for rank, block in enumerate(blocks):
         left, colour = cell[0] * block.start + gap * rank, tint(rank_colour(rank))
         middle = left + cell[0] * len(block) / 2
-        _write(axes, middle, -1.2, f"rank {rank}")
+        write(axes, middle, -1.2, f"rank {rank}")
         for place, token in enumerate(block):
             label = f"$t$ = {token}" if token == target else str(token)
-            _write(axes, left + cell[0] * (place + 0.5), -0.4, label, size=9)
+            write(axes, left + cell[0] * (place + 0.5), -0.4, label, size=9)
         for row, texts in (
             (0, [f"{logits[t]:g}" for t in block]),
             (1, [f"{max(logits[t] for t in block):g}"]),
@@ -103,19 +86,18 @@ def draw_loss(logits: Sequence[float], target: int, ranks: int) -> Picture:
             start = middle - cell[0] * len(texts) / 2
             draw_cells(axes, start, 1.2 * row, [[colour] * len(texts)], [texts], cell)
     right = cell[0] * len(logits) + gap * ranks
-    _write(axes, right + 3.5, -1.2, "on every rank")
+    write(axes, right + 3.5, -1.2, "on every rank")
     for row, operation, text in (
         (1, "max", f"$m$ = {largest:g}"),
         (3, "sum", f"$Z$ = {sum(exponentials):.3f}"),
         (4, "sum", f"$z_t$ = {logits[target]:g}"),
     ):
         y = 1.2 * row + 0.5
-        axes.annotate(
-            "", (right + 2, y), (right, y), arrowprops={"arrowstyle": "->", "color": MUTED}
-        )
-        _write(axes, right + 0.9, y - 0.35, operation, size=9)
+        arrow = {"arrowstyle": "->", "color": MUTED}
+        axes.annotate("", (right + 2, y), (right, y), arrowprops=arrow)
+        write(axes, right + 0.9, y - 0.35, operation, size=9)
         draw_cells(axes, right + 2.1, y - 0.5, [[tint(WHOLE)]], [[text]], (2.8, 1.0))
-    _write(axes, right / 2, 6.7, rf"loss = $m + \log Z - z_t$ = {loss:.3f}", size=11)
+    write(axes, right / 2, 6.7, rf"loss = $m + \log Z - z_t$ = {loss:.3f}", size=11)
     return picture
 
 
