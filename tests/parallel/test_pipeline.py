@@ -183,7 +183,7 @@ def test_auxiliary_losses_on_one_rank():
             Apply(lambda x: (x, x.sum())), schedule
         )  # a plain tuple is the loss's input
         assert pair.step(x, x, lambda output, _: output[1]) == 1
-        with pytest.raises(ValueError, match=r"aux_loss must be a scalar.*\[2, 2\]"):
+        with pytest.raises(ValueError, match="Stage 0's aux_loss must be a scalar"):
             Pipeline(Apply(lambda x: StageOutput(x, x)), schedule).step(x, x, SQUARES)
 
     run_in_group(check, 1, [0], gpus=True)

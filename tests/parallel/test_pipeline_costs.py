@@ -21,7 +21,7 @@ def mlp():
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH))
 
 
-def measured(name, ranks, microbatches, stage=mlp, device="meta", **options):
+def measured(name, ranks, microbatches, stage=mlp, device="cpu", **options):
     schedule = build_schedule(name, ranks, microbatches)
 
     def program():
@@ -38,7 +38,7 @@ def measured(name, ranks, microbatches, stage=mlp, device="meta", **options):
 
 def test_a_split_backward_computes_nothing_twice():
     def products(name, **options):
-        usages = measured(name, 2, 3, **options)
+        usages = measured(name, 2, 3, device="meta", **options)
         return [(u.forward_flops / 3 / PRODUCT, u.backward_flops / 3 / PRODUCT) for u in usages]
 
     # For each microbatch. Nobody needs the gradient of the first stage's input.
@@ -89,8 +89,8 @@ def test_gpipes_memory_grows_with_the_microbatches_and_1f1bs_does_not():
         return [usage.peak_bytes for usage in measured(name, 3, microbatches, **options)]
 
     def growth(name, **options):
-        pairs = zip(peaks(name, 8, **options), peaks(name, 14, **options))
-        return [round((after - before) / 6 / ACTIVATION, 2) for before, after in pairs]
+        pairs = zip(peaks(name, 8, **options), peaks(name, 10, **options))
+        return [round((after - before) / 2 / ACTIVATION, 2) for before, after in pairs]
 
     # A stage saves its input, which for the first is the batch, and two more. Not its output.
     assert growth("gpipe") == [2, 3, 3]
@@ -115,5 +115,5 @@ class Shift(nn.Module):
 
 
 def test_neither_a_stages_input_nor_its_output_is_kept_unless_autograd_needs_it():
-    few, many = (measured("gpipe", 3, m, Shift, "cpu")[1].peak_bytes for m in (4, 12))
+    few, many = (measured("gpipe", 3, m, Shift)[1].peak_bytes for m in (4, 12))
     assert few == pytest.approx(many, rel=0.01) and many < 4.1 * ACTIVATION

@@ -13,7 +13,7 @@ from mplearn.parallel.pipeline import (
     time_schedule,
 )
 from mplearn.parallel.pipeline.builders import BUILDERS
-from mplearn.parallel.pipeline.p2p import program_of, receiving_early
+from mplearn.parallel.pipeline.p2p import program_of
 
 # Qi et al., Zero Bubble Pipeline Parallelism, arXiv 2401.10241.
 # p, m, chunks; F, B, W and communication; the bubble rates of 1F1B, interleaved 1F1B and ZB-H1.
@@ -150,6 +150,6 @@ def test_early_receives_move_up_one_step():
         names = {1: "send", 0: "recv"}
         return " ".join(str(e) if isinstance(e, Step) else names[e.source] for e in program)
 
-    program = program_of(1, build_schedule("gpipe", 2, 2), 2, backward=True)
-    assert words(program) == "recv F0@1 recv F1@1 BW0@1 send BW1@1 send"
-    assert words(receiving_early(program, 1)) == "recv recv F0@1 F1@1 BW0@1 send BW1@1 send"
+    late, early = (program_of(1, build_schedule("gpipe", 2, 2), 2, True, e) for e in (False, True))
+    assert words(late) == "recv F0@1 recv F1@1 BW0@1 send BW1@1 send"
+    assert words(early) == "recv recv F0@1 F1@1 BW0@1 send BW1@1 send"

@@ -88,13 +88,11 @@ def idle_spans(timing: Timing, rank: int) -> list[tuple[float, float]]:
 
 def in_flight(timing: Timing, rank: int) -> dict[float, float]:
     """How many microbatches the rank has in flight, from each of these times on."""
-    schedule, chunks, levels = timing.schedule, 0, {0.0: 0.0}
-    for (kind, _, _), start, end in zip(
-        schedule.steps[rank], timing.starts[rank], timing.ends[rank]
-    ):
-        chunks += HOLDS[kind]
-        levels[start if kind == "F" else end] = chunks * schedule.ranks / schedule.stages
-    return levels | {timing.makespan: chunks * schedule.ranks / schedule.stages}
+    actions, chunks, levels = timing.schedule.steps[rank], 0, {0.0: 0}
+    for (kind, _, _), start, end in zip(actions, timing.starts[rank], timing.ends[rank]):
+        levels[start if kind == "F" else end] = chunks = chunks + HOLDS[kind]
+    levels[timing.makespan] = chunks
+    return {time: n * timing.schedule.ranks / timing.schedule.stages for time, n in levels.items()}
 
 
 def _summary(timing: Timing) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,14 +38,8 @@ class Batch:
             if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
                 raise ValueError(f"A pipeline gives no gradient to {name}. Pass {name}.detach().")
 
-    def tensors(self) -> list[Tensor]:
-        values = (self.inputs, self.targets, *self.keywords.values())
-        return [value for value in values if isinstance(value, Tensor)]
-
-    def signature(self) -> Hashable:
-        """All about it that should decide the shapes of activations."""
-        values = (self.inputs, self.targets, *self.keywords.values())
-        return (*self.keywords, *map(_signature, values))
+    def values(self) -> list[Any]:
+        return [self.inputs, self.targets, *self.keywords.values()]
 
     def split(self, sizes: Sequence[int]) -> list[Microbatch]:
         """A keyword that is no tensor, or has one row for all samples, goes whole to each."""
@@ -82,9 +76,7 @@ def share_of_mean(
     """
     if count is None:
         if targets is None:
-            raise ValueError(
-                "The last stage's rank needs the targets, or count= if there are none."
-            )
+            raise ValueError("The last stage's rank needs the targets, or else count=.")
         count = (targets != IGNORE_INDEX).sum() if targets.dtype == torch.int64 else targets.numel()
     divisor = count + (count == 0)  # with nothing to count, the loss is 0 and not NaN
     return lambda output, targets: summed_loss(output, targets).sum() / divisor
@@ -102,9 +94,3 @@ def check_is_summed(loss: SummedLoss) -> None:
             "summed_loss must be a function that returns a microbatch's sum, and not its mean, "
             "such as nn.CrossEntropyLoss(reduction='sum')."
         )
-
-
-def _signature(value: Any) -> Hashable:
-    if isinstance(value, Tensor):
-        return value.shape, value.dtype, value.requires_grad
-    return repr(value) if isinstance(value, int | float | str) else type(value).__name__

@@ -18,7 +18,7 @@ from ..shards import Group, shard_sizes
 from ..weight_gradients import WeightGradStore
 from . import validation
 from .batches import Batch, SummedLoss, check_is_summed, share_of_mean
-from .p2p import P2PCommunicator, Program, program_of, receiving_early
+from .p2p import P2PCommunicator, Program, program_of
 from .schedule import Schedule, Step
 from .shapes import KnownShapes, ShapeCache, TensorMeta, check_unchanged, header_for
 from .split_backward import postponing
@@ -80,7 +80,7 @@ class Pipeline(ParallelModule):
         self.stages = validation.own_stages(stages, schedule, self._rank)
         self._recomputed = validation.recomputed_stages(recompute, schedule.stages)
         self._first_rank, self._last_rank = schedule.placement[0], schedule.placement[-1] or 0
-        self._programs: dict[tuple[int, bool], Program] = {}
+        self._programs: dict[tuple[int, bool, bool], Program] = {}
         self._shapes = ShapeCache(remember_shapes)
         self._tied = TiedParameters(self.stages, tied or {}, group)
         self._given_device = None if device is None else torch.device(device)
@@ -132,12 +132,10 @@ class Pipeline(ParallelModule):
 
     def share(self, tensor: Tensor | None) -> Tensor:
         """Give every rank a tensor from the last stage's rank, such as the next token."""
-        given = [tensor.detach()] if isinstance(tensor, Tensor) else []
-        if self._rank == self._last_rank and not given:
-            raise ValueError(
-                f"The last stage's rank must give a tensor, not {type(tensor).__name__}."
-            )
-        tensor, device = given[0] if self._rank == self._last_rank else None, self._device(given)
+        if self._rank == self._last_rank and not isinstance(tensor, Tensor):
+            raise ValueError(f"The last stage's rank must give a tensor, not {tensor!r:.40}.")
+        device = self._device([tensor])
+        tensor = tensor.detach() if self._rank == self._last_rank and tensor is not None else None
         if tensor is not None and self.schedule.ranks == 1:
             return tensor
         header = header_for(tensor, device)
@@ -158,7 +156,7 @@ class Pipeline(ParallelModule):
         """The loss if there is a `loss_fn`, and otherwise the last stage's output."""
         if self._rank == self._first_rank and batch.inputs is None:
             raise ValueError(f"Rank {self._rank} has the first stage, so it needs the inputs.")
-        device, training = self._device(batch.tensors()), torch.is_grad_enabled()
+        device, training = self._device(batch.values()), torch.is_grad_enabled()
         mode = (loss_fn is not None) + training
         samples, call = validation.agree(batch, mode, self.stages, self._tied, self.group, device)
         sizes = shard_sizes(samples, min(samples, self.schedule.microbatches))
@@ -173,9 +171,13 @@ class Pipeline(ParallelModule):
             is_last = s == self.schedule.stages - 1
             stages[s] = StageRunner(s, is_last, module, microbatches, loss_fn, weight_grads, device)
 
-        program = self._program(len(sizes), training, knows_shapes=bool(shapes))
+        # If the pipeline has all the ranks, no collective of a stage can queue behind a receive.
+        key = len(sizes), training, bool(shapes) and self.schedule.ranks == dist.get_world_size()
+        if key not in self._programs:
+            self._programs[key] = program_of(self._rank, self.schedule, *key)
+        program = self._programs[key]
         actions = [entry for entry in program if isinstance(entry, Step)]
-        p2p = P2PCommunicator(program, self.schedule.placement, shapes, self.group, device)
+        p2p = P2PCommunicator(iter(program), self.schedule.placement, shapes, self.group, device)
         with contextlib.ExitStack() as during:
             if training:
                 during.enter_context(self._tied.summing_gradients())
@@ -190,24 +192,13 @@ class Pipeline(ParallelModule):
             result = torch.cat(outputs) if outputs else None
         else:
             losses = [loss for stage in stages.values() for loss in stage.losses]
-            result = self._total_loss(losses, shapes, device)
+            mine = torch.stack(losses).sum() if losses else torch.zeros((), device=device)
+            result = self._all_reduce_loss(mine, shapes)
         self._shapes.learn(call, shapes, sizes)
         return result
 
-    def _program(self, microbatches: int, training: bool, knows_shapes: bool) -> Program:
-        key = microbatches, training
-        if key not in self._programs:
-            self._programs[key] = program_of(self._rank, self.schedule, *key)
-        # If the pipeline has all the ranks, its stages have nobody else to communicate with.
-        if knows_shapes and self.schedule.ranks == dist.get_world_size():
-            return receiving_early(self._programs[key], self._rank)
-        return self._programs[key]
-
-    def _total_loss(
-        self, losses: list[Tensor], shapes: KnownShapes, device: torch.device
-    ) -> Tensor:
+    def _all_reduce_loss(self, loss: Tensor, shapes: KnownShapes) -> Tensor:
         """Each rank has a partial sum, since any stage may have an auxiliary loss."""
-        loss = torch.stack(losses).sum() if losses else torch.zeros((), device=device)
         if self.schedule.ranks == 1:
             return loss
         key = self.schedule.stages - 1, 0
@@ -219,7 +210,8 @@ class Pipeline(ParallelModule):
         dist.all_reduce(loss, group=self.group)
         return loss
 
-    def _device(self, given: Sequence[Tensor]) -> torch.device:
+    def _device(self, given: Sequence[Any]) -> torch.device:
         for tensor in itertools.chain(self.parameters(), self.buffers()):
             return tensor.device
-        return self._given_device or (given[0] if given else torch.empty(0)).device
+        tensors = (each for each in given if isinstance(each, Tensor))
+        return self._given_device or next(tensors, torch.empty(0)).device

@@ -8,7 +8,8 @@ it holds on NCCL.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -31,42 +32,41 @@ class MessageKey(NamedTuple):
 
 class Transfer(NamedTuple):
     key: MessageKey
-    source: int
-    destination: int
+    source: int | None
+    destination: int | None
 
 
 Program = Sequence[Step | Transfer]  # one rank's part of the line
 
 
+@dataclass
 class P2PCommunicator:
     """Carries one call's activations and gradients. Between two stages of one rank it sends nothing.
 
     At the two ends of the model there is no neighbour: a receive returns None, and a send does nothing.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        placement: Sequence[int | None],
-        shapes: KnownShapes,
-        group: Group,
-        device: torch.device,
-    ) -> None:
-        self._program, self._placement, self._last = iter(program), placement, len(placement) - 1
-        self._shapes, self._group, self._device = shapes, group, device
-        self._inbox: dict[MessageKey, tuple[Tensor | None, Any]] = {}  # with the receive's handle
-        self._sends: list[tuple[Tensor, Any]] = []
-        self._has_just_sent = False
+    program: Iterator[Step | Transfer]
+    placement: Sequence[int | None]
+    shapes: KnownShapes
+    group: Group
+    device: torch.device
+
+    _inbox: dict[MessageKey, tuple[Tensor | None, Any]] = field(
+        default_factory=dict
+    )  # and a handle
+    _sends: list[tuple[Tensor, Any]] = field(default_factory=list)
+    _has_just_sent: bool = False
 
     def recv_forward(self, stage: int, i: int) -> Tensor | None:
         return self._recv(MessageKey(stage - 1, i)) if stage > 0 else None
 
     def send_forward(self, stage: int, i: int, y: Tensor) -> None:
-        if stage < self._last:
+        if stage + 1 < len(self.placement):
             self._send(MessageKey(stage, i), y, stage, stage + 1)
 
     def recv_backward(self, stage: int, i: int) -> Tensor | None:
-        return self._recv(MessageKey(stage, i, is_gradient=True)) if stage < self._last else None
+        return self._recv(MessageKey(stage, i, True)) if stage + 1 < len(self.placement) else None
 
     def send_backward(self, stage: int, i: int, grad_x: Tensor | None) -> None:
         if stage > 0:
@@ -77,7 +77,7 @@ class P2PCommunicator:
         if not self._has_just_sent:  # a send has the time of the next action to leave
             self.wait_for_sends()
         self._has_just_sent = False
-        while (entry := next(self._program)) != before:
+        while (entry := next(self.program)) != before:
             assert isinstance(entry, Transfer)
             self._irecv(entry.key, entry.source)
 
@@ -93,62 +93,68 @@ class P2PCommunicator:
         return tensor
 
     def _send(self, key: MessageKey, tensor: Tensor | None, stage: int, to_stage: int) -> None:
-        here, there = self._placement[stage], self._placement[to_stage]
-        assert here is not None and there is not None
+        here, there = self.placement[stage], self.placement[to_stage]
         if here == there:
             self._inbox[key] = tensor, None
             return
         self.post_receives(before=Transfer(key, here, there))
         for each in (part.detach().contiguous() for part in self._to_send(key, tensor)):
-            self._sends.append((each, dist.isend(each, group=self._group, group_dst=there)))
+            self._sends.append((each, dist.isend(each, group=self.group, group_dst=there)))
         self._has_just_sent = True
 
     def _to_send(self, key: MessageKey, tensor: Tensor | None) -> list[Tensor]:
         """The tensor, after a header if the receiver does not know its shape. `_irecv` mirrors this."""
-        meta = self._shapes.get((key.boundary, key.microbatch))
+        meta = self.shapes.get((key.boundary, key.microbatch))
         if key.is_gradient and meta is not None:
             if not meta.requires_grad:
                 return []
             # With None, the stage ignored its input, which the other end cannot know.
-            return [meta.empty(self._device).zero_() if tensor is None else tensor]
+            return [meta.empty(self.device).zero_() if tensor is None else tensor]
         assert tensor is not None
         if meta is not None:
             check_unchanged(f"Stage {key.boundary}'s output", tensor, meta)
             return [tensor]
-        self._shapes[key.boundary, key.microbatch] = TensorMeta.of(tensor)
-        return [header_for(tensor, self._device), tensor]
+        self.shapes[key.boundary, key.microbatch] = TensorMeta.of(tensor)
+        return [header_for(tensor, self.device), tensor]
 
-    def _irecv(self, key: MessageKey, source: int) -> None:
-        if (meta := self._shapes.get((key.boundary, key.microbatch))) is None:
-            header = header_for(None, self._device)
-            dist.recv(header, group=self._group, group_src=source)
-            meta = self._shapes[key.boundary, key.microbatch] = TensorMeta.read(header)
+    def _irecv(self, key: MessageKey, source: int | None) -> None:
+        if (meta := self.shapes.get((key.boundary, key.microbatch))) is None:
+            header = header_for(None, self.device)
+            dist.recv(header, group=self.group, group_src=source)
+            meta = self.shapes[key.boundary, key.microbatch] = TensorMeta.read(header)
         if key.is_gradient and not meta.requires_grad:
             self._inbox[key] = None, None
             return
-        buffer = meta.empty(self._device).requires_grad_(meta.requires_grad and not key.is_gradient)
-        self._inbox[key] = buffer, dist.irecv(buffer.detach(), group=self._group, group_src=source)
+        buffer = meta.empty(self.device).requires_grad_(meta.requires_grad and not key.is_gradient)
+        self._inbox[key] = buffer, dist.irecv(buffer.detach(), group=self.group, group_src=source)
 
 
-def program_of(rank: int, schedule: Schedule, microbatches: int, backward: bool) -> Program:
+def program_of(
+    rank: int, schedule: Schedule, microbatches: int, backward: bool, early: bool
+) -> Program:
     """One rank's part of the line, for the first few microbatches. Predicted time gives the order."""
     wanted = Schedule(
         [each for each in row if each.microbatch < microbatches and (backward or each.kind == "F")]
         for row in schedule.steps
     )
     timing = time_schedule(wanted, *[[1.0] * schedule.stages] * 3, partial=True)
+    homes = dict(enumerate(schedule.placement))
     line: list[tuple[float, bool, Step | Transfer]] = []
     for source, row in enumerate(wanted.steps):
         for action, start, end in zip(row, timing.starts[source], timing.ends[source]):
             if source == rank:
                 line.append((start, True, action))
-            transfer = _transfer_after(action, source, schedule)
-            if transfer and rank in (transfer.source, transfer.destination):
+            kind, stage, i = action
+            to = stage + 1 if kind == "F" else stage - 1
+            destination = homes.get(to, source)
+            if kind != "W" and destination != source and rank in (source, destination):
+                transfer = Transfer(MessageKey(min(stage, to), i, to < stage), source, destination)
                 line.append((end, False, transfer))  # before any action that starts just then
-    return [entry for _, _, entry in sorted(line)]
+    program = [entry for _, _, entry in sorted(line)]
+    return _receiving_early(program, rank) if early else program
 
 
-def receiving_early(program: Program, rank: int) -> Program:
+def _receiving_early(program: Program, rank: int) -> Program:
     """Start the receives that directly follow an action before it, so that they arrive during it.
 
     The transfers keep their order. A collective within the action would now queue behind them.
@@ -159,14 +165,3 @@ def receiving_early(program: Program, rank: int) -> Program:
         follows_action = bool(early) and isinstance(early[-1], Step)
         early.insert(len(early) - (is_receive and follows_action), entry)
     return early
-
-
-def _transfer_after(action: Step, source: int, schedule: Schedule) -> Transfer | None:
-    kind, stage, i = action
-    to = stage + 1 if kind == "F" else stage - 1
-    if kind == "W" or not 0 <= to < schedule.stages:
-        return None
-    destination = schedule.placement[to]
-    if destination is None or destination == source:
-        return None
-    return Transfer(MessageKey(min(stage, to), i, to < stage), source, destination)

@@ -48,20 +48,14 @@ def diagnose(schedule: Schedule, reached: Sequence[int]) -> tuple[Problem, ...]:
 
 def _is_complete(schedule: Schedule) -> bool:
     """A quick count, for a schedule that runs to its end: there every W has had its B."""
-    kinds = Counter(map(itemgetter(0), itertools.chain(*schedule.steps)))
-    passes = schedule.stages * schedule.microbatches
+    steps = list(itertools.chain(*schedule.steps))
+    kinds = Counter(map(itemgetter(0), steps))
     return (
-        kinds["F"] == kinds["B"] + kinds["BW"] == passes
+        kinds["F"] == kinds["B"] + kinds["BW"] == schedule.stages * schedule.microbatches
         and kinds["W"] == kinds["B"]
         and sum(len(set(map(itemgetter(1), row))) for row in schedule.steps) == schedule.stages
-        and all(row and _has_no_repeat(row) for row in schedule.steps)
-    )
-
-
-def _has_no_repeat(row: Sequence[Step]) -> bool:
-    steps = set(row)
-    return len(steps) == len(row) and not any(
-        ("B", stage, microbatch) in steps for kind, stage, microbatch in row if kind == "BW"
+        and len({(kind[0], stage, i) for kind, stage, i in steps}) == len(steps)  # BW counts as B
+        and all(schedule.steps)
     )
 
 

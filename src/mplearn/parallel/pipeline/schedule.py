@@ -51,9 +51,10 @@ class Schedule:
                 homes.setdefault(stage, rank)
         stages, microbatches = max(homes) + 1, max(s.microbatch for row in rows for s in row) + 1
         check_size(stages, microbatches)
-        object.__setattr__(self, "steps", rows)
-        object.__setattr__(self, "placement", tuple(map(homes.get, range(stages))))
-        object.__setattr__(self, "microbatches", microbatches)
+        placement = tuple(map(homes.get, range(stages)))
+        vars(self).update(
+            steps=rows, placement=placement, microbatches=microbatches
+        )  # it is frozen
 
     @classmethod
     def parse(cls, text: str) -> Schedule:

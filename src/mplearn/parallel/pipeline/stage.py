@@ -50,17 +50,18 @@ class StageRunner:
     _in_flight: dict[int, tuple[Tensor | None, list[Tensor]]] = field(default_factory=dict)
     _deferred: dict[int, WeightGradStore] = field(default_factory=dict)
 
-    def forward(self, i: int, x: Tensor | None) -> Any:
+    def forward(self, i: int, x: Any) -> Any:
         """Microbatch i's output. The first stage is given no `x`, and reads the batch."""
         inputs, targets, keywords, share = self.microbatches[i]
         x = inputs if x is None else x
-        assert x is not None
         if x.requires_grad:  # backward will put its gradient in grad_x[i]
             anchor = torch.empty(0, device="cpu", requires_grad=True)
             x = _GraphStart.apply(anchor, x.detach, self.grad_x, i)
         y, losses = self.module(x, **keywords), []
         if isinstance(y, StageOutput):
-            y, losses = y.output, [share * self._checked(y.aux_loss)]
+            if not isinstance(y.aux_loss, Tensor) or y.aux_loss.ndim:
+                raise ValueError(f"Stage {self.number}'s aux_loss must be a scalar tensor: a mean.")
+            y, losses = y.output, [share * y.aux_loss]
 
         if self.is_last and self.loss_fn is not None:
             losses.append(self.loss_fn(y, targets))
@@ -98,22 +99,12 @@ class StageRunner:
         with _without_autocast(self.device):
             finish_backward(self._deferred.pop(i))
 
-    def _checked(self, aux_loss: Tensor) -> Tensor:
-        if not isinstance(aux_loss, Tensor) or aux_loss.ndim:
-            found = list(aux_loss.shape) if isinstance(aux_loss, Tensor) else repr(aux_loss)
-            raise ValueError(
-                f"Stage {self.number}'s aux_loss must be a scalar tensor, such as a mean, not {found}."
-            )
-        return aux_loss
-
 
 class _GraphStart(torch.autograd.Function):
     """Autograd records this for `anchor`'s sake. If x were an argument, the graph would keep it."""
 
     @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, get_x: Callable[[], Tensor], grad_x: Any, i: int
-    ) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, get_x: Any, grad_x: Any, i: int) -> Tensor:
         ctx.grad_x, ctx.i = grad_x, i
         return get_x()
 

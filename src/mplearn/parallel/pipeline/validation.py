@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from ..communication import all_gather_dim
 from ..shards import Group, rank_and_size
@@ -76,12 +76,12 @@ def agree(
     state = [(each.requires_grad, each.dtype) for each in stages.parameters()]
     modes = [module.training for module in stages.values()]
     autocast = is_autocasting(device) and torch.get_autocast_dtype(device.type)
-    signature = hash((batch.signature(), *state, *modes, autocast, mode))
+    key = hash((*batch.keywords, *map(_sort_of, batch.values()), *state, *modes, autocast, mode))
     size = 0 if batch.inputs is None else len(batch.inputs)
-    rows = [[signature, size, mode, *tied.trained()]]
+    rows = [[key, size, mode, *tied.trained()]]
     if (ranks := dist.get_world_size(group)) > 1:
         rows = all_gather_dim(integers(rows[0], device)[None], 0, [1] * ranks, group).tolist()
-    signatures, sizes, calls, *trained = zip(*rows)
+    keys, sizes, calls, *trained = zip(*rows)
     if len(set(calls)) > 1:
         raise ValueError("Some ranks train while others only run forward. All must make one call.")
     if len(set(sizes) - {0}) > 1:
@@ -89,4 +89,11 @@ def agree(
     for (name, holders), flags in zip(tied.holders.items(), trained):
         if len({flags[holder] for holder in holders}) > 1:
             raise ValueError(f"Only some copies of {name!r} are frozen. Freeze all or none.")
-    return max(sizes), signatures
+    return max(sizes), keys
+
+
+def _sort_of(value: Any) -> Hashable:
+    """All about an argument that should decide the shapes of activations."""
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value.requires_grad
+    return repr(value) if isinstance(value, int | float | str) else type(value).__name__

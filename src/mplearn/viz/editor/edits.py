@@ -47,10 +47,6 @@ def joined(schedule: Schedule, wholes: Collection[Step]) -> Schedule:
     )
 
 
-def splittable(schedule: Schedule) -> set[Step]:
-    return {step for row in schedule.steps for step in row if step.kind == "BW"}
-
-
-def joinable(schedule: Schedule) -> set[Step]:
-    """The BW steps that could be made: those for which there is a B."""
-    return {step._replace(kind="BW") for row in schedule.steps for step in row if step.kind == "B"}
+def wholes_of(schedule: Schedule, kind: str) -> set[Step]:
+    """With "BW", the full backwards that could be split. With "B", those that a join could make."""
+    return {step._replace(kind="BW") for row in schedule.steps for step in row if step.kind == kind}

@@ -8,7 +8,7 @@ from typing import Any
 from mplearn.errors import UsageError
 from mplearn.parallel.pipeline import Schedule
 
-MOST_RANKS, _MOST_STAGES, MOST_MICROBATCHES, _MOST_STEPS = 8, 16, 32, 600
+MOST = {"ranks": 8, "stages": 16, "microbatches": 32, "steps": 600}
 _WIDEST_RATIO = 20  # between the longest time and the shortest, or the chart could not be read
 
 
@@ -18,12 +18,8 @@ def editable(schedule: object) -> Schedule:
             f"The editor takes a Schedule, not a {type(schedule).__name__}. Make one with "
             'build_schedule("1f1b", 3, 6) or Schedule.parse(text).'
         )
-    for what, number, most in [
-        ("ranks", schedule.ranks, MOST_RANKS),
-        ("stages", schedule.stages, _MOST_STAGES),
-        ("microbatches", schedule.microbatches, MOST_MICROBATCHES),
-        ("steps", sum(map(len, schedule.steps)), _MOST_STEPS),
-    ]:
+    for what, most in MOST.items():
+        number = sum(map(len, schedule.steps)) if what == "steps" else getattr(schedule, what)
         if number > most:
             raise UsageError(
                 f"The editor takes at most {most} {what}, not {number:,}. Use fewer, or look at "
@@ -32,18 +28,13 @@ def editable(schedule: object) -> Schedule:
     return schedule
 
 
-def check_times(forward: Any, backward_input: Any, backward_weight: Any, comm: Any) -> None:
-    times = {
-        "forward": forward,
-        "backward_input": backward_input,
-        "backward_weight": backward_weight,
-    }
-    for name, time in times.items():
+def check_times(times: list[Any], comm: Any) -> None:
+    for name, time in zip(("forward", "backward_input", "backward_weight"), times):
         if not (isinstance(time, Real) and 1e-9 <= float(time) <= 1e9):
             raise UsageError(f"{name} must be one time from 1e-9 to 1e9, not {time!r:.40}.")
     if not (isinstance(comm, Real) and float(comm) >= 0):
         raise UsageError(f"comm must be one time from 0, not {comm!r:.40}.")
-    if max(*times.values(), comm) > _WIDEST_RATIO * min(times.values()):
+    if max(*times, comm) > _WIDEST_RATIO * min(times):
         raise UsageError(
             f"No time may be over {_WIDEST_RATIO} times the shortest step's, or that could not be "
             "clicked. For such times, use time_schedule and draw_schedule."
@@ -53,5 +44,5 @@ def check_times(forward: Any, backward_input: Any, backward_weight: Any, comm: A
 def check_goals(bubble: Any, cap: Any) -> None:
     if bubble is not None and not (isinstance(bubble, Real) and 0 <= float(bubble) < 1):
         raise UsageError(f"target_bubble is a share, such as 0.05 for 5%, not {bubble!r:.40}.")
-    if cap is not None and not (isinstance(cap, Real) and 0 < float(cap) <= _MOST_STEPS):
+    if cap is not None and not (isinstance(cap, Real) and 0 < float(cap) <= MOST["steps"]):
         raise UsageError(f"memory_cap is a number of microbatches, such as 4, not {cap!r:.40}.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping
 
@@ -39,10 +38,11 @@ class StepChart(ipywidgets.HBox):
         super().__init__([self._names, window], layout={"margin": "6px 0"})
 
     def show(
-        self, timing: Timing, lengths: Mapping[Step, float], picked: Place | None, cap: float | None
+        self, timing: Timing, times: Mapping[str, float], picked: Place | None, cap: float | None
     ) -> None:
-        """`lengths` has each step's time. `cap` is the most microbatches that a rank should hold."""
-        schedule = timing.schedule
+        """`times` has a rank's F, B and W. `cap` is the most microbatches that it should hold."""
+        schedule, share = timing.schedule, timing.schedule.ranks / timing.schedule.stages
+        lengths = {s: share * sum(times[k] for k in s.kind) for row in schedule.steps for s in row}
         spans = [_spans(timing, rank, lengths) for rank in range(schedule.ranks)]
         end = max(stop for row in spans for _, stop in row)
         blamed = {step for problem in timing.problems for step in problem.steps}
@@ -51,6 +51,7 @@ class StepChart(ipywidgets.HBox):
 
         for rank, (row, steps) in enumerate(zip(self.rows, schedule.steps)):
             lanes, free = stages_in(steps), 0.0
+            height = _LANE * max(len(lanes), 1)
             for position, (step, (start, stop)) in enumerate(zip(steps, spans[rank])):
                 place, is_taken = Place(rank, position), position < len(timing.ends[rank])
                 look = "picked" if place == picked else step.kind if is_taken else "never"
@@ -67,8 +68,8 @@ class StepChart(ipywidgets.HBox):
                     button.layout.border = _border(step in blamed, place == picked, is_taken)
                 free = stop
             row.steps.children = row.buttons[: len(steps)]
-            row.steps.layout.height = f"{_LANE * max(len(lanes), 1)}px"
-            idle = _idle_html(timing, rank, end, _LANE * max(len(lanes), 1))
+            row.steps.layout.height = f"{height}px"
+            idle = _idle_html(timing, rank, end, height)
             row.memory.value = idle + _memory_html(timing, rank, end, most, cap)
 
         # Wide enough for the tightest label. If the page is narrower, the chart scrolls.
@@ -90,11 +91,8 @@ class StepChart(ipywidgets.HBox):
         if place.position == len(buttons):
             layout = {"flex": "none", "height": f"{_LANE}px", "padding": "0"}
             buttons.append(ipywidgets.Button(layout=layout, style=self._styles["never"]))
-            buttons[-1].on_click(functools.partial(self._clicked, place))
+            buttons[-1].on_click(lambda _: self.on_pick(place))
         return buttons[place.position]
-
-    def _clicked(self, place: Place, _button: object) -> None:
-        self.on_pick(place)
 
 
 class _Row:

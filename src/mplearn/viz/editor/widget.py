@@ -12,15 +12,9 @@ from mplearn.errors import UsageError
 from mplearn.parallel.pipeline import Schedule, Step, Timing, build_schedule, time_schedule
 from mplearn.parallel.pipeline.builders import BUILDERS
 from mplearn.training.schedule_trial import train_with
+from mplearn.viz.editor import limits
 from mplearn.viz.editor.cards import refusal_html, timing_html, trial_html
-from mplearn.viz.editor.edits import Place, joinable, joined, moved, split, splittable
-from mplearn.viz.editor.limits import (
-    MOST_MICROBATCHES,
-    MOST_RANKS,
-    check_goals,
-    check_times,
-    editable,
-)
+from mplearn.viz.editor.edits import Place, joined, moved, split, wholes_of
 from mplearn.viz.editor.step_chart import StepChart, describe
 from mplearn.viz.schedules import draw_schedule
 
@@ -53,11 +47,11 @@ class ScheduleEditor(ipywidgets.VBox):
         target_bubble: float | None = None,
         memory_cap: float | None = None,
     ) -> None:
-        schedule = editable(build_schedule("1f1b", 3, 6) if schedule is None else schedule)
-        self._times = forward, backward_input, backward_weight, comm
+        schedule = limits.editable(build_schedule("1f1b", 3, 6) if schedule is None else schedule)
+        self._times, self._comm = {"F": forward, "B": backward_input, "W": backward_weight}, comm
         self._target_bubble, self._memory_cap = target_bubble, memory_cap
-        check_times(*self._times)
-        check_goals(target_bubble, memory_cap)
+        limits.check_times(list(self._times.values()), comm)
+        limits.check_goals(target_bubble, memory_cap)
         self._state = _State(schedule, str(schedule))
         self._past: list[_State] = []
         self._future: list[_State] = []
@@ -71,12 +65,13 @@ class ScheduleEditor(ipywidgets.VBox):
 
     @schedule.setter
     def schedule(self, schedule: Schedule) -> None:
-        self._change(editable(schedule))
+        self._change(limits.editable(schedule))
 
     @property
     def timing(self) -> Timing:
         """As far as the schedule gets: see its `problems`."""
-        return time_schedule(self.schedule, *self._times, partial=True)
+        f, b, w = self._times.values()
+        return time_schedule(self.schedule, f, b, w, self._comm, partial=True)
 
     def _build(self, schedule: Schedule) -> list[ipywidgets.Widget]:
         actions: dict[str, tuple[Callable[[], None], str]] = {
@@ -85,27 +80,19 @@ class ScheduleEditor(ipywidgets.VBox):
             "Redo": (lambda: self._travel(self._future, self._past), "Make that change again"),
             "← Earlier": (lambda: self._move(-1), "Swap the picked step with the one before it"),
             "Later →": (lambda: self._move(1), "Swap the picked step with the one after it"),
-            "Split": (
-                lambda: self._recut(split, {self._whole()}),
-                "Make the picked BW a B and a W",
-            ),
-            "Join": (lambda: self._recut(joined, {self._whole()}), "Make one BW, where its B is"),
-            "Split all": (lambda: self._recut(split, splittable(self.schedule)), "Split every BW"),
-            "Join all": (
-                lambda: self._recut(joined, joinable(self.schedule)),
-                "Join every B and W",
-            ),
+            "Split": (lambda: self._recut(split), "Make the picked BW a B and a W"),
+            "Join": (lambda: self._recut(joined), "Make one BW, where its B is"),
+            "Split all": (lambda: self._recut(split, every="BW"), "Split every BW"),
+            "Join all": (lambda: self._recut(joined, every="B"), "Join every B and W"),
             "Train": (self._train, "Train a small model with this schedule, beside one device"),
         }
         self._buttons = {name: self._button(name, *rest) for name, rest in actions.items()}
         self._buttons["Train"].button_style = "primary"
-        self._menus = {
-            "name": _menu("start from", list(BUILDERS), _name_of(schedule)),
-            "ranks": _menu("ranks", range(1, MOST_RANKS + 1), schedule.ranks),
-            "microbatches": _menu(
-                "microbatches", range(1, MOST_MICROBATCHES + 1), schedule.microbatches
-            ),
-        }
+        self._menus = {"name": _menu("start from", list(BUILDERS), _name_of(schedule))}
+        for size in ("ranks", "microbatches"):
+            self._menus[size] = _menu(
+                size, range(1, limits.MOST[size] + 1), getattr(schedule, size)
+            )
         self._chart = StepChart(self._pick)
         self._caption, self._status, self._verdict = (ipywidgets.HTML() for _ in range(3))
         self._text = ipywidgets.Textarea(layout={"width": "auto"})
@@ -159,9 +146,10 @@ class ScheduleEditor(ipywidgets.VBox):
         if place := self._state.picked:
             self._change(moved(self.schedule, place, by), Place(place.rank, place.position + by))
 
-    def _recut(self, edit: Callable[[Schedule, Any], Schedule], wholes: object) -> None:
+    def _recut(self, edit: Callable[[Schedule, Any], Schedule], every: str = "") -> None:
         """Split or join. The pick stays on its step, or passes to the W or BW that it became."""
-        schedule = editable(edit(self.schedule, wholes))
+        wholes = wholes_of(self.schedule, every) if every else {self._whole()}
+        schedule = limits.editable(edit(self.schedule, wholes))
         place, step = self._state.picked, self._picked_step()
         if place and step:
             row = schedule.steps[place.rank]
@@ -174,7 +162,7 @@ class ScheduleEditor(ipywidgets.VBox):
         if text == self._state.text:
             return
         try:
-            state = _State(editable(Schedule.parse(text)), text)
+            state = _State(limits.editable(Schedule.parse(text)), text)
         except (ValueError, UsageError) as error:
             state = _State(self.schedule, text, unreadable=str(error))
         self._enter(state, by_typing=True)
@@ -206,13 +194,7 @@ class ScheduleEditor(ipywidgets.VBox):
     def _show(self) -> None:
         schedule, text, place, unreadable = self._state
         timing, step = self.timing, self._picked_step()
-        forward, backward_input, backward_weight, _ = self._times
-        times = {"F": forward, "B": backward_input, "W": backward_weight}
-        share = schedule.ranks / schedule.stages
-        lengths = {
-            s: share * sum(map(times.__getitem__, s.kind)) for r in schedule.steps for s in r
-        }
-
+        splittable, joinable = wholes_of(schedule, "BW"), wholes_of(schedule, "B")
         self._text.value = text
         self._text.rows = min(16, 1 + sum(1 + len(line) // 100 for line in text.split("\n")))
         self._status.value = timing_html(timing, self._target_bubble, self._memory_cap)
@@ -229,15 +211,15 @@ class ScheduleEditor(ipywidgets.VBox):
             "Redo": self._future,
             "← Earlier": place and place.position > 0,
             "Later →": place and place.position + 1 < len(schedule.steps[place.rank]),
-            "Split": step in splittable(schedule),
-            "Join": self._whole() in joinable(schedule),
-            "Split all": splittable(schedule),
-            "Join all": joinable(schedule),
+            "Split": step in splittable,
+            "Join": self._whole() in joinable,
+            "Split all": splittable,
+            "Join all": joinable,
             "Train": not timing.problems and not unreadable,
         }
         for name, is_enabled in enabled.items():
             self._buttons[name].disabled = not is_enabled
-        self._chart.show(timing, lengths, place, self._memory_cap)
+        self._chart.show(timing, self._times, place, self._memory_cap)
 
     def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         # The still picture is for readers without a kernel, as on GitHub.
