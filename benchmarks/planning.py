@@ -16,12 +16,22 @@ import numpy as np
 
 from mplearn.layout import Layout
 from mplearn.planning import estimate, plan
-from mplearn.planning.estimating import estimate_job
+from mplearn.planning.estimates import estimate_job
 from mplearn.planning.jobs import Slice
 from mplearn.planning.machines import FITTED, Efficiency
-from mplearn.planning.published import LAYER_SECONDS, RUNS, SOURCES
+from mplearn.planning.published import RUNS, SOURCES
 from mplearn.planning.requests import job_for
 from mplearn.planning.work import Work
+
+# One layer of the first published run (Korthikanti et al. 2022), by `sequence_parallel` and
+# `recompute`: the seconds of forward and of backward.
+LAYER_SECONDS = {
+    (False, "none"): (7.7e-3, 11.9e-3),
+    (True, "none"): (7.2e-3, 11.8e-3),
+    (False, "full"): (7.7e-3, 19.5e-3),
+    (False, "selective"): (7.7e-3, 13.2e-3),
+    (True, "selective"): (7.2e-3, 13.1e-3),
+}
 
 START = Efficiency(0.9, 256, 0.7, 0.7, 0.7, 0.004)
 LEEWAY = np.array([1.0, 0.4, 0.2, 0.4, 0.4, 0.7])  # on the scale of `unbounded`

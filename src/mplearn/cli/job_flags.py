@@ -10,8 +10,7 @@ import typer
 from mplearn.config import PRESETS
 from mplearn.errors import UsageError
 from mplearn.planning import Estimate, ModelShape, Plan
-from mplearn.planning.configs import find_config, find_preset
-from mplearn.planning.shapes import SIZES
+from mplearn.planning.configs import SIZES, find_config, find_preset
 
 
 def _model(meaning: str, *names: str, **more: Any) -> Any:

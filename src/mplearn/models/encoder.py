@@ -155,7 +155,12 @@ class OnDevices(nn.Module):
 
     def __init__(self, stages: Iterable[nn.Module], devices: Sequence[Device] | None = None):
         super().__init__()
-        self.stages = nn.ModuleList(_checked_stages(stages))
+        stages = list(stages) if isinstance(stages, Iterable) else []
+        if not stages or not all(isinstance(stage, nn.Module) for stage in stages):
+            raise UsageError(
+                "stages must be a list of one or more modules, such as model.stages(3)."
+            )
+        self.stages = nn.ModuleList(stages)
         self.devices = choose_devices(len(self.stages), devices)
         _refuse_ties(self.stages, self.devices)
         for stage, device in zip(self.stages, self.devices):
@@ -201,13 +206,6 @@ def _existing_device(name: Device, gpus: int) -> torch.device:
         )
     # A bare "cuda" is whichever GPU is current, and that may change before forward.
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
-
-
-def _checked_stages(stages: Iterable[nn.Module]) -> list[nn.Module]:
-    listed = list(stages) if isinstance(stages, Iterable) else []
-    if not listed or not all(isinstance(stage, nn.Module) for stage in listed):
-        raise UsageError("stages must be a list of one or more modules, such as model.stages(3).")
-    return listed
 
 
 def _refuse_ties(stages: Iterable[nn.Module], devices: Sequence[torch.device]) -> None:

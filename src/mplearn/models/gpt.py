@@ -68,7 +68,7 @@ class GPT(nn.Module):
             self.head.weight = self.get_parameter(TOKEN_EMBEDDING)
         if (device := torch.get_default_device()).type != "meta":
             seed = int(torch.randint(2**31, (), device="cpu"))
-            fill(self, random_source(_shapes_of(self), config.layers, seed), device)
+            fill(self, random_weights(config, seed), device)
 
     def forward(
         self,
@@ -96,11 +96,7 @@ class GPT(nn.Module):
 def parameter_shapes(config: TransformerConfig) -> Mapping[str, torch.Size]:
     """The whole model's parameters, by name. A tied LM head is listed only as the embedding."""
     with torch.device("meta"):
-        return _shapes_of(GPT(config))
-
-
-def _shapes_of(module: nn.Module) -> dict[str, torch.Size]:
-    return {name: parameter.shape for name, parameter in module.named_parameters()}
+        return {name: parameter.shape for name, parameter in GPT(config).named_parameters()}
 
 
 def random_weights(config: TransformerConfig, seed: int) -> Source:

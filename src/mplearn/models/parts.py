@@ -60,8 +60,8 @@ class ContextLoss(nn.Module):
         mine = self.own_tokens(targets)
         if reduction not in ("mean", "sum"):
             return self.loss(logits, mine, reduction, label_smoothing)
-        term = self.loss(logits, mine, "sum", label_smoothing)
-        total = reduce_from_group(term, self.own_tokens.group)
+        partial_sum = self.loss(logits, mine, "sum", label_smoothing)
+        total = reduce_from_group(partial_sum, self.own_tokens.group)
         return total if reduction == "sum" else total / (targets != IGNORE_INDEX).sum()
 
 
@@ -101,8 +101,8 @@ class ContextAttention(ParallelModule):
 def sum_gradients_over(module: nn.Module, group: Group) -> None:
     """Each rank uses the same parameters on its own tokens, so backward must sum their gradients."""
 
-    def summed(term: Tensor | None) -> Tensor | None:
-        return None if term is None else sum_over_ranks(term, group)
+    def summed(partial_sum: Tensor | None) -> Tensor | None:
+        return None if partial_sum is None else sum_over_ranks(partial_sum, group)
 
     # Hooks go on at first use: a parameter loses them when it is copied, or given its values.
     def hook_parameters(layer: nn.Module, _inputs: object) -> None:
@@ -113,7 +113,7 @@ def sum_gradients_over(module: nn.Module, group: Group) -> None:
 
     if rank_and_size(group)[1] > 1:
         for layer in module.modules():
-            if any(True for _ in layer.parameters(recurse=False)):
+            if list(layer.parameters(recurse=False)):
                 layer.register_forward_pre_hook(hook_parameters)
 
 

@@ -6,19 +6,17 @@ import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from torch import Tensor
 
 from mplearn.config import HF_KEYS, TransformerConfig
 from mplearn.errors import UsageError
 from mplearn.models.gpt import GPT, Share, build_from, parameter_shapes
 from mplearn.models.hub import ModelFiles
-from mplearn.models.weights import Source
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
 
 # Our names, and those of `transformers`.
 _ENDS = {"embedding.token": "wte", "embedding.position": "wpe", "norm": "ln_f", "head": "lm_head"}
@@ -61,16 +59,14 @@ class PretrainedGPT2:
         dtype: torch.dtype | None = None,
     ) -> Share:
         """The model in eval mode, or `shard` of it, for which only this rank's part is read."""
-        return build_from(self._source(), self.config, shard, device, dtype).eval()
+        self.download()
+        return build_from(self._read, self.config, shard, device, dtype).eval()
 
     def download(self) -> None:
         """Fetch the weights and check their shapes. Call it before starting ranks that will `load`."""
         _ = self._places
 
     def tokenizer(self) -> Tokenizer:
-        from tokenizers import Tokenizer
-        from tokenizers.implementations import ByteLevelBPETokenizer
-
         whole = self._files.find("tokenizer.json")
         parts = [] if whole else [self._files.find(name) for name in ("vocab.json", "merges.txt")]
         if not all(parts):
@@ -124,45 +120,32 @@ class PretrainedGPT2:
     @cached_property
     def _places(self) -> dict[str, tuple[Path, str]]:
         """For each of our parameters, its file and its key there."""
-        stored = {}
-        for path in self._weight_files():
-            file = _open(path)
-            for key in list(file.keys()):
-                stored[key.removeprefix("transformer.")] = (
-                    path,
-                    key,
-                    file.get_slice(key).get_shape(),
-                )
+        files = [(path, _open(path).keys()) for path in self._weight_files()]
+        stored = {
+            key.removeprefix("transformer."): (path, key) for path, keys in files for key in keys
+        }
         places = {}
         for name, whole in parameter_shapes(self.config).items():
             if (key := stored_name(name)) not in stored:
                 raise UsageError(
                     f"{self.name}'s weights lack {key}, which its config.json implies."
                 )
-            path, full_key, shape = stored[key]
+            path, full_key = places[name] = stored[key]
+            shape = _open(path).get_slice(full_key).get_shape()
             expected = list(whole[:: -1 if is_transposed(name) else 1])
             if shape != expected:
                 raise UsageError(
                     f"{self.name}'s {key} is {shape}, but its config.json implies {expected}."
                 )
-            places[name] = path, full_key
         if f"h.{self.config.layers}.ln_1.weight" in stored:
             raise UsageError(f"{self.name}'s weights have more layers than its config.json says.")
         return places
 
-    def _source(self) -> Source:
-        places = self._places
-
-        def read(name: str, block: Sequence[range]) -> Tensor:
-            path, key = places[name]
-            stored, wanted = (
-                _open(path).get_slice(key),
-                tuple(slice(r.start, r.stop) for r in block),
-            )
-            with torch.device("cpu"):
-                return stored[wanted[::-1]].T if is_transposed(name) else stored[wanted]
-
-        return read
+    def _read(self, name: str, block: Sequence[range]) -> Tensor:
+        path, key = self._places[name]
+        stored, wanted = _open(path).get_slice(key), tuple(slice(r.start, r.stop) for r in block)
+        with torch.device("cpu"):
+            return stored[wanted[::-1]].T if is_transposed(name) else stored[wanted]
 
 
 def stored_name(name: str) -> str:
@@ -179,8 +162,6 @@ def is_transposed(name: str) -> bool:
 
 
 def _open(path: Path) -> Any:
-    from safetensors import SafetensorError, safe_open
-
     try:
         return safe_open(path, "pt")  # maps the file, and reads nothing yet
     except (SafetensorError, OSError) as error:

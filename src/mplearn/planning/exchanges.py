@@ -43,6 +43,7 @@ class Replicas:
     def __init__(self, setup: RunSetup, work: Work) -> None:
         self.setup, self.machine, self.zero = setup, setup.job.machine, setup.layout.zero
         self.layer = setup.job.model.layer_parameters(setup.layout.tp)
+        self._ends_go_early = self.zero == 2 and not setup.job.model.tied
         forward, *backward = (cost.seconds * setup.job.overlap for cost in work.layer)
         self.beside_forward, self.beside_backward = forward, sum(backward)
         # From stage 2 there is no room to add up whole gradients, and stage 3 gathers both ways.
@@ -74,12 +75,8 @@ class Replicas:
     def _ends(self, place: PipelinePlace) -> int:
         return place.parameters - sum(place.chunks) * self.layer
 
-    @property
-    def _ends_go_early(self) -> bool:
-        return self.zero == 2 and not self.setup.job.model.tied
-
     def _call(self, kind: str, parameters: int) -> Exchange:
-        n, size = self.setup.replicas, BYTES * parameters
+        n, size = self.setup.layout.replicas, BYTES * parameters
         seconds = self.machine.collective(kind, size, n, stride=self.setup.layout.tp)
         return Exchange(seconds, size * (n - 1) / n * (2 if kind == "all_reduce" else 1))
 

@@ -66,11 +66,6 @@ class RunSetup:
         return share(self.job.batch, self.layout.dp) // self.microbatch
 
     @cached_property
-    def replicas(self) -> int:
-        """The ranks that have the same weights."""
-        return self.layout.dp * self.layout.cp
-
-    @cached_property
     def slice(self) -> Slice:
         layout = self.layout
         split = layout.schedule.startswith("zb")

@@ -75,7 +75,7 @@ def memory_of(setup: RunSetup, place: PipelinePlace) -> MemoryParts:
 
 
 def _state(setup: RunSetup, place: PipelinePlace, whole_layers: int) -> tuple[float, float, float]:
-    model, zero, n = setup.job.model, setup.layout.zero, setup.replicas
+    model, zero, n = setup.job.model, setup.layout.zero, setup.layout.replicas
     tp, whole = setup.layout.tp, place.parameters
     parameters, gradients, optimizer = (
         whole / n if zero >= stage else whole for stage in (3, 2, 1)

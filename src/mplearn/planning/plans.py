@@ -10,13 +10,12 @@ from typing import Any
 from mplearn.errors import UsageError
 from mplearn.layout import Layout
 from mplearn.performance.timeline import format_seconds
-from mplearn.planning.configs import Model
+from mplearn.planning.configs import Model, check_count
 from mplearn.planning.estimates import LABELS, Estimate, describe, notes_on
 from mplearn.planning.jobs import PlannedJob, RunSetup
 from mplearn.planning.memory import OPTIMIZER_BYTES, fits, peak_memory
 from mplearn.planning.requests import GPU, MOST_GPUS, checked_flags, job_for
 from mplearn.planning.search import Search
-from mplearn.planning.shapes import check_count
 from mplearn.wording import count, format_bytes, table
 
 

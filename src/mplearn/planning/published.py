@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from mplearn.planning.shapes import ModelShape
+from mplearn.planning.configs import ModelShape
 
 SOURCES = {
     "recomputation": "Korthikanti et al. 2022, arXiv 2205.05198",
@@ -84,13 +84,3 @@ def _runs() -> list[PublishedRun]:
 
 
 RUNS = _runs()
-
-# One layer of the first of those runs (Korthikanti et al. 2022), by `sequence_parallel` and
-# `recompute`: the seconds of forward and of backward.
-LAYER_SECONDS = {
-    (False, "none"): (7.7e-3, 11.9e-3),
-    (True, "none"): (7.2e-3, 11.8e-3),
-    (False, "full"): (7.7e-3, 19.5e-3),
-    (False, "selective"): (7.7e-3, 13.2e-3),
-    (True, "selective"): (7.2e-3, 13.1e-3),
-}

@@ -12,10 +12,9 @@ from mplearn.config import share
 from mplearn.errors import UsageError
 from mplearn.layout import Layout, divisors
 from mplearn.performance.hardware import Hardware, resolve
-from mplearn.planning.configs import Model, find_config
+from mplearn.planning.configs import Model, check_count, find_config
 from mplearn.planning.jobs import PlannedJob
 from mplearn.planning.machines import FITTED, Machine, nearest_fitted
-from mplearn.planning.shapes import check_count
 
 GPU = Hardware | str | os.PathLike[str]
 

@@ -25,11 +25,7 @@ from mplearn.planning.work import Work
 TIMINGS = 4  # for each set of degrees. Any more would differ from the best of these by very little
 _FEWEST_TOKENS = 128  # that context parallelism leaves to a rank
 
-Degrees = tuple[int, int, int, int]
-
-
-def degrees_of(layout: Layout) -> Degrees:
-    return layout.dp, layout.tp, layout.pp, layout.cp
+Degrees = tuple[int, ...]
 
 
 class Search:
@@ -46,7 +42,7 @@ class Search:
         heapq.heapify(queue)
         while queue:
             _, _, setup, step, is_timed = heapq.heappop(queue)
-            degrees = degrees_of(setup.layout)
+            degrees = tuple(setup.layout.degrees.values())
             if degrees in done:
                 continue
             if step is None:
@@ -126,12 +122,12 @@ class Search:
         whole += sum(cost.seconds for cost in work.head)
         waiting = (layout.pp - 1) / 2 * work.layer.forward.seconds
         gradients = BYTES * (model.layers // layout.pp) * model.layer_parameters(layout.tp)
-        summing = machine.collective("all_reduce", gradients, root.replicas, layout.tp)
+        summing = machine.collective("all_reduce", gradients, root.layout.replicas, layout.tp)
         summing = machine.exposed(summing, summing * self.job.overlap)
         return machine.straggling * (waiting + root.microbatches * whole / layout.pp + summing)
 
     def _zeros(self, layout: Layout) -> list[int]:
-        return self._open("zero", [0, 1, 2, 3] if layout.dp * layout.cp > 1 else [0])
+        return self._open("zero", [0, 1, 2, 3] if layout.replicas > 1 else [0])
 
     def _sizes(self, layout: Layout) -> list[int]:
         """Of microbatches, such that every replica has the same number of them."""

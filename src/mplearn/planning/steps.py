@@ -22,11 +22,8 @@ class PlannedStep:
         self.replicas, self.boundary = Replicas(setup, work), boundary(setup)
         forward, backward_input, backward_weight = (cost.seconds for cost in work.layer)
         forward += self.replicas.layer_forward.seconds
-        self._layer = (
-            forward,
-            backward_input,
-            backward_weight + self.replicas.layer_backward.seconds,
-        )
+        backward_weight += self.replicas.layer_backward.seconds
+        self._layer = forward, backward_input, backward_weight
         # A send either holds the rank up, or only delays the rank that waits for it.
         send = self.boundary.seconds
         self._holding = setup.job.machine.exposed(send, send * setup.job.overlap)
@@ -142,7 +139,7 @@ class PlannedStep:
     def _afterwards(self) -> dict[str, float]:
         """The first rank ends its backward last, so the step waits for its update."""
         setup, place = self.setup, self.setup.places[0]
-        updated = place.parameters / (setup.replicas if setup.layout.zero else 1)
+        updated = place.parameters / (setup.layout.replicas if setup.layout.zero else 1)
         return {
             "pipeline": tied_embedding(setup, place).seconds,
             "data": self.replicas.each_step(place).seconds,

@@ -59,6 +59,7 @@ class Work:
     def __init__(self, job: PlannedJob, part: Slice) -> None:
         self.job, self.part, self.machine, self.model = job, part, job.machine, job.model
         self.tokens, self.own_tokens = part.tokens(job.model), part.own_tokens(job.model)
+        self._is_ring = part.cp_method == "ring"
         self.layer, self.embedding, self.head = self._layer(), self._embedding(), self._head()
 
     def _layer(self) -> Passes:
@@ -85,7 +86,8 @@ class Work:
 
     def _embedding(self) -> Passes:
         lookup = self._elementwise(self.tokens * self.model.hidden, _RESIDUAL)
-        table = self.machine.elementwise((BYTES + _ACCUMULATE) * self._table)
+        weights = self.model.table_parameters(self.part.tp)
+        table = self.machine.elementwise((BYTES + _ACCUMULATE) * weights)
         summing = self._among_tensor_ranks("all_reduce")
         gathering = Cost()
         if self.part.sequence_parallel:  # each rank keeps its own tokens of the sum
@@ -98,10 +100,6 @@ class Work:
         norm = self._elementwise(self.own_tokens * self.model.hidden, _NORM)
         loss = self._elementwise(self.tokens * words, _LOSS)
         return joined(norm, self._column(words), loss, Passes(forward=sums))
-
-    @property
-    def _table(self) -> int:
-        return self.model.table_parameters(self.part.tp)
 
     def _elementwise(self, elements: float, *kernels: tuple[int, int]) -> Passes:
         seconds = (
@@ -151,10 +149,6 @@ class Work:
             return kernels
         calls = self._ring(kernels) if self._is_ring else self._ulysses(result_is_needed)
         return joined(kernels, calls)
-
-    @property
-    def _is_ring(self) -> bool:
-        return self.part.cp_method == "ring"
 
     def _fused_attention(self) -> Passes:
         """It skips the half that the mask hides, and backward finds the scores again: 5 matmuls."""

@@ -72,11 +72,11 @@ class ParallelSelfAttention(SelfAttentionBase, ParallelModule):
 
     @classmethod
     def from_attention(cls, attention: Any, group: Group = None, **options: Any) -> Self:
-        """This rank's part of an `mplearn.models.SelfAttention`."""
+        """This rank's shard of one device's `SelfAttention`, or another `SelfAttentionBase`."""
         is_whole = hasattr(attention, "key_heads") and not isinstance(attention, ParallelModule)
         if not is_whole or not hasattr(attention, "qkv"):
             raise ValueError(
-                f"from_attention takes an mplearn.models.SelfAttention, not a "
+                f"from_attention takes one device's SelfAttention, not a "
                 f"{type(attention).__name__}. For another, cut its fused matrix with "
                 "ColumnParallelLinear.from_linear(qkv, sections=[q, k, v])."
             )
