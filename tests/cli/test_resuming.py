@@ -92,7 +92,7 @@ def assert_as_unbroken(before, saved, after):
     assert losses == pytest.approx(unbroken, abs=1e-9, rel=0)
 
 
-def test_one_of_two_nodes_dies_and_the_job_resumes_under_another_layout(start, tmp_path):
+def test_one_of_two_nodes_dies_and_the_job_resumes_under_another_layout(start, tmp_path, request):
     survivor, victim = two_nodes(start, f"--dp 2 --zero 3 {SAVING} {ENDLESS}")
     survivor.wait_for_step(6)
     everyone = survivor.family() | victim.family()
@@ -102,6 +102,7 @@ def test_one_of_two_nodes_dies_and_the_job_resumes_under_another_layout(start, t
 
     saved = latest(tmp_path / "run").step
     assert saved >= max(4, max(survivor.losses()) - 2)
+    request.getfixturevalue("warm")  # only now: the processes above must be our own children
     nodes = two_nodes(start, f"--pp 2 {SAVING} --resume --steps {saved + 3}")
     assert [node.process.wait(200) for node in nodes] == [0, 0], nodes[0].err.read_text()
     assert_as_unbroken(survivor.losses(), saved, nodes[0].losses())
@@ -130,7 +131,7 @@ def test_sigkill_frees_the_folder_and_leaves_a_checkpoint(backend, start, tmp_pa
 
 
 def test_a_checkpoint_of_format_1_still_resumes_and_exports(cli, tmp_path):
-    """The archive holds what the first release wrote. If this fails, mend the code, and not that."""
+    """The archive holds what the first release wrote. If this fails, fix the code, and not that."""
     zipfile.ZipFile(Path(__file__).with_name("checkpoint_format_1.zip")).extractall(tmp_path)
     done = cli("export", "run", "model")
     assert (done.returncode, done.stdout) == (0, "Wrote the model of step 3 to model.\n")
