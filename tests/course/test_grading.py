@@ -19,6 +19,7 @@ import pytest
 import mplearn
 from mplearn.cli import app
 from mplearn.course import examiner, handouts, notebooks
+from mplearn.course.catalogue import LESSON_OF
 from mplearn.course.exercises import EXERCISES
 from mplearn.course.grading import grader
 from mplearn.course.grading.folders import files_to_copy, student_folders
@@ -226,6 +227,7 @@ def test_the_instructor_is_told_the_seed_and_the_trouble(graded):
     assert f"--seed {record['seed']}." in errors
     assert f"--seed {record['seed']}." in feedback(graded, "ada")
     assert record["complete"] and record["students"]["looper"]["gated_mlp"] == "not_started"
+    assert record["causes"]["ada"] == {} and record["causes"]["pretender"]["conv1d_column"]
     assert f"corrupt: {NAME} is not a notebook" in errors and "[8/8]" in errors
 
 
@@ -335,13 +337,17 @@ def test_the_courses_lessons_and_solutions_earn_nothing(tmp_path):
 
 
 def test_which_exercises_count(tmp_path):
-    students = [
-        survey(hand_in(tmp_path / "a", {NAME: HANDOUT})),
-        survey(hand_in(tmp_path / "b", {"00_welcome.ipynb": ""})),
-    ]
-    assert grader.exercises_that_count(students) == ["global_mean", *IDS]
-    assert grader.exercises_that_count(students, [f"exercises/{NAME}"]) == IDS
-    assert grader.exercises_that_count(students, ["0"], ["gated_mlp"]) == ["global_mean", IDS[2]]
+    hand_in(tmp_path / "class" / "a", {NAME: ""})
+    hand_in(tmp_path / "class" / "b", {"00_welcome.ipynb": ""})
+    for run, (flags, expected) in enumerate(
+        [
+            ([], ["global_mean", *IDS]),
+            (["--lesson", f"exercises/{NAME}"], IDS),
+            (["--exercise", "gated_mlp", "--lesson", "0"], ["global_mean", "gated_mlp"]),
+        ]
+    ):
+        grade(tmp_path / "class", "--csv", tmp_path / f"{run}.csv", *flags)
+        assert rows_of(tmp_path / f"{run}.csv")[0] == ["student", *expected, "total"]
 
 
 def test_a_huge_file_is_left_out_of_the_scratch_copy(tmp_path):
@@ -414,6 +420,7 @@ def test_the_documented_exercise_works(monkeypatch):
         exec(code, names := {"__name__": "__main__"})
         return names[name]
 
+    monkeypatch.setitem(LESSON_OF, "global_max", "00_welcome")
     monkeypatch.setitem(EXERCISES, "global_max", defined(definition, "GLOBAL_MAX"))
     stub = handouts.without_answers(solution).cells[-1].source
     assert mplearn.check("global_max", defined(cell, "global_max")).passed
@@ -428,6 +435,10 @@ def test_the_documented_exercise_is_graded_in_a_copy_of_the_course(tmp_path):
     shutil.copytree(ROOT / "src" / "mplearn", tmp_path / "mplearn")
     with (tmp_path / "mplearn/course/exercises/welcome.py").open("a") as module:
         module.write(f"\n{definition}\nEXERCISES.append(GLOBAL_MAX)\n")
+    catalogue = tmp_path / "mplearn/course/catalogue.py"
+    catalogue.write_text(
+        catalogue.read_text().replace('": "global_mean', '": "global_mean global_max')
+    )
     hand_in(tmp_path / "class" / "done", {"00_welcome.ipynb": solution})
     for arguments in (
         "exercises --solutions class/done --into class/blank",
@@ -460,7 +471,8 @@ def test_a_checker_that_breaks_down_twice_costs_only_that_notebook(tmp_path, mon
     def examine(job, interrupted):
         failures[job.scratch.original.name] -= 1
         if failures[job.scratch.original.name] >= 0:
-            job = dataclasses.replace(job, folder=job.scratch.copy / NAME / "not a folder")
+            nowhere = dataclasses.replace(job.submission, folder=job.scratch.copy / NAME / "a")
+            job = dataclasses.replace(job, submission=nowhere)
         return examiner.examine(job, interrupted)
 
     monkeypatch.setattr(grader, "examine", examine)

@@ -8,7 +8,9 @@ import pytest
 import mplearn
 from mplearn.checking.comparing import Setting
 from mplearn.course import handouts, notebooks
+from mplearn.course.examiner import GradingJob, examine
 from mplearn.course.submission import Submission
+from mplearn.course.supervision import Limits
 from tests.support import ROOT
 
 SOLUTIONS = sorted(ROOT.glob("solutions/*.ipynb"))
@@ -17,7 +19,8 @@ each_lesson = pytest.mark.parametrize("path", SOLUTIONS, ids=lambda path: path.s
 
 
 def verdicts(path, seconds=60, **setting):
-    return {v.id: v for v in Submission.read(path).check(Setting(**setting), seconds)}
+    job = GradingJob(Submission.read(path), Setting(**setting), Limits(seconds))
+    return {verdict.id: verdict for verdict in examine(job).verdicts}
 
 
 def saved(notebook, tmp_path, name="my answers.ipynb"):
@@ -106,10 +109,8 @@ def test_the_command_prints_only_json_and_leaves_the_notebook_alone(cli, tmp_pat
     )
     before = path.read_bytes()
     done = cli("check", path, "--json")
-    statuses = {entry["id"]: entry["status"] for entry in json.loads(done.stdout)["exercises"]}
-    assert (done.returncode, statuses["gated_mlp"], statuses["repair_bias"]) == (
-        1,
-        "failed",
-        "passed",
-    )
+    entries = {entry["id"]: entry for entry in json.loads(done.stdout)["exercises"]}
+    wrong, right = entries["gated_mlp"], entries["repair_bias"]
+    assert (done.returncode, wrong["status"], right["status"]) == (1, "failed", "passed")
+    assert len(wrong["causes"]) == len(wrong["kinds"]) > 0 and right["causes"] == []
     assert path.read_bytes() == before

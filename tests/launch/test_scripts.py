@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mplearn
-from mplearn.launch import self_check
+from mplearn.launch import execution
 from mplearn.torch_internals import versions
 from tests.launch.clocks import a_rank_is_here, run_out_when
 from tests.support import ROOT, one_line
@@ -209,13 +209,13 @@ def test_breakpoint_stops_one_rank_and_the_clock(write, cli):
 
 def test_an_untested_torch_gets_a_self_check(monkeypatch):
     monkeypatch.setattr(versions, "TESTED", ("1.0",))
-    self_check._problem.cache_clear()
+    execution._simulators_problem.cache_clear()
     assert mplearn.run(lambda: 1, 1).results == [1]
-    self_check._problem.cache_clear()
+    execution._simulators_problem.cache_clear()
     with monkeypatch.context() as broken:
         broken.delattr(torch.distributed.distributed_c10d, "rendezvous")
         broken.delattr(torch.distributed.distributed_c10d, "_World")
         with pytest.raises(mplearn.Error, match=r'self-check on torch.*backend="gloo"'):
             mplearn.run(lambda: 1, 1)
     assert mplearn.run(lambda: 1, 1, backend="gloo").results == [1]
-    self_check._problem.cache_clear()
+    execution._simulators_problem.cache_clear()

@@ -8,6 +8,11 @@ from typing import Annotated
 
 import typer
 
+from mplearn.course import progress
+from mplearn.course.submission import Submission
+from mplearn.launch.backends import choose_backend
+from mplearn.tracing.watchdog import Timeouts
+
 _MOST_RANKS = 4  # that any exercise runs on
 
 
@@ -23,26 +28,21 @@ def check(
     ] = False,
 ) -> int:
     """Check the answers in exercise notebooks. Exits with 1 if any is wrong."""
-    from mplearn.course.notebooks import read
-    from mplearn.launch.backends import choose_backend
-    from mplearn.tracing.watchdog import Limits
-
-    Limits(timeout)
+    Timeouts(timeout)
     backend, remark = choose_backend(backend, _MOST_RANKS, share_gpu)
     if remark:
         typer.echo(f"mplearn: {remark}", err=True)
-    contents = [read(path) for path in notebooks]
+    submissions = [Submission.read(path) for path in notebooks]
 
     from mplearn.checking.comparing import Setting  # only now, since these import torch
-    from mplearn.course import progress
-    from mplearn.course.submission import Submission
+    from mplearn.course.examiner import GradingJob, examine
+    from mplearn.course.supervision import Limits
 
     # A run gives up first, because it can say on which line it was stuck.
     setting = Setting(backend, timeout=timeout / 2, share_gpu=share_gpu)
-    submissions = [Submission.of(*pair) for pair in zip(notebooks, contents)]
     entries = []
     for path, submission in zip(notebooks, submissions):
-        verdicts = submission.check(setting, timeout)
+        verdicts = examine(GradingJob(submission, setting, Limits(timeout))).verdicts
         entries += [{**asdict(verdict), "notebook": str(path)} for verdict in verdicts]
         for verdict in verdicts:
             progress.record(verdict.id, verdict.status, path.parent)

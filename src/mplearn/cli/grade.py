@@ -11,8 +11,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mplearn.cli.files import check_new_file
+from mplearn.course.grading.folders import student_folders
+from mplearn.course.submission import exercises_named, exercises_of
 from mplearn.errors import UsageError
 from mplearn.launch.capacity import cores
+from mplearn.tracing.watchdog import Timeouts
 from mplearn.wording import count
 
 if TYPE_CHECKING:
@@ -48,24 +51,26 @@ def grade(
     ] = None,
 ) -> int:
     """Grade a class's notebooks. This runs their code with your permissions."""
-    from mplearn.tracing.watchdog import Limits as Timeouts
-
     Timeouts(timeout)
     seed = secrets.randbelow(_SEEDS) if seed is None else seed
     if not 0 <= seed < _SEEDS:
         raise UsageError(f"--seed must be from 0 to {_SEEDS - 1}, not {seed}.")
     feedback = feedback or csv.parent / f"{csv.stem}-feedback"
     folders = _checked_folders(folder, csv, feedback, student or [])
+    named = exercises_named(lesson or [], exercise or [])
 
-    from mplearn.course.exercises import find  # only now, since these import torch
-    from mplearn.course.grading import grader
+    from mplearn.course.grading import grader  # only now, since these import torch
     from mplearn.course.grading.reports import Gradebook
     from mplearn.course.grading.survey import survey
     from mplearn.course.supervision import Limits
 
     students = [survey(path) for path in folders]
-    named = [find(name).id for name in exercise or []]
-    exercises = grader.exercises_that_count(students, lesson or [], named)
+    exercises = named or exercises_of(set().union(*(each.lessons for each in students)))
+    if not exercises:
+        raise UsageError(
+            "No student's folder holds an exercise notebook. Unpack any archives, and give each "
+            "student a subfolder."
+        )
     students = [each for each in students if not student or each.name in student]
     terms = grader.Terms(exercises, seed, Limits(timeout, memory * 10**6))
 
@@ -98,8 +103,6 @@ def grade(
 
 
 def _checked_folders(folder: Path, csv: Path, feedback: Path, wanted: list[str]) -> list[Path]:
-    from mplearn.course.grading.folders import student_folders
-
     folders = student_folders(folder)
     if unknown := sorted(set(wanted) - {path.name for path in folders}):
         raise UsageError(

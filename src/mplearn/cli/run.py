@@ -2,15 +2,13 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from mplearn.errors import UsageError
+from mplearn.launch.running import run_script
 from mplearn.performance.hardware import resolve
-
-if TYPE_CHECKING:
-    from mplearn.launch import Run
 
 # Whatever follows the script's name belongs to the script.
 SETTINGS = {"allow_interspersed_args": False}
@@ -55,8 +53,6 @@ def run(
     ] = False,
 ) -> int:
     """Run a torchrun script in the simulator, or on real processes, and explain what goes wrong."""
-    from mplearn.launch import run_script
-
     if gpus is not None and backend != "sim":
         raise UsageError("--gpus is for the simulator. Leave it out, or use --backend sim.")
     if perfetto and (
@@ -77,17 +73,13 @@ def run(
         seed=seed,
         share_gpu=share_gpu,
     )
-    _report(done)
+    # On stderr, so that stdout is the script's alone.
+    for hazard in done.hazards:
+        print(f"\nHazard: {hazard}\n", file=sys.stderr)
+    print(f"mplearn: {done.summary()}", file=sys.stderr)
     if done.usage:
         timeline = done.timeline(target)
         print(*done._usage_lines(), repr(timeline), sep="\n", file=sys.stderr)
         if perfetto:
             timeline.to_perfetto(perfetto)
     return int(strict and bool(done.hazards))
-
-
-def _report(done: Run) -> None:
-    """On stderr, so that stdout is the script's alone."""
-    for hazard in done.hazards:
-        print(f"\nHazard: {hazard}\n", file=sys.stderr)
-    print(f"mplearn: {done.summary()}", file=sys.stderr)

@@ -18,13 +18,13 @@ from mplearn.course.exercise import Exercise
 from mplearn.course.exercises import find
 from mplearn.course.progress import OFF_VARIABLE
 from mplearn.course.sessions import (
-    Cell,
     CellProblem,
     ExerciseVerdict,
     PackedAnswer,
     check_answers,
     run_cells,
 )
+from mplearn.course.submission import Cell, Submission
 from mplearn.course.supervision import Crash, Limits, Step, Supervisor, supervise
 from mplearn.errors import UsageError
 from mplearn.launch.processes import rank_imports
@@ -35,7 +35,11 @@ _VARIABLES = {
     "MPLBACKEND": "Agg",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual way of looking for a GPU spoils later forks
 }
-_SLOW_IMPORTS = ("mplearn.viz", "matplotlib.pyplot", "torch.distributed.checkpoint")
+_SLOW_IMPORTS = {  # by a word in the notebook that shows the need
+    "matplotlib": "matplotlib.pyplot",
+    "mplearn.viz": "matplotlib.pyplot",
+    "torch.distributed.checkpoint": "torch.distributed.checkpoint",
+}
 
 _Runner = Callable[[Callable[[Supervisor], None]], tuple[list[Any], Crash | None]]
 
@@ -68,9 +72,7 @@ class Scratch:
 class GradingJob:
     """A notebook, and the terms on which it is checked."""
 
-    folder: Path  # where its cells run
-    cells: list[Cell]
-    exercises: list[str]
+    submission: Submission
     setting: Setting
     limits: Limits
     scratch: Scratch | None = None  # for someone else's notebook, which runs no shell commands
@@ -85,7 +87,8 @@ class Marks:
 def examine(job: GradingJob, interrupted: threading.Event | None = None) -> Marks:
     """Another thread can set `interrupted`, which acts as Ctrl-C does on the main one."""
     variables = _VARIABLES | (job.scratch.variables() if job.scratch else {})
-    used = [name for name in _SLOW_IMPORTS if any(name in cell.source for cell in job.cells)]
+    code = "\n".join(cell.source for cell in job.submission.cells)
+    used = [module for word, module in _SLOW_IMPORTS.items() if word in code]
     imports = [*rank_imports(), "mplearn.course.sessions", *used]
 
     def run(task: Callable[[Supervisor], None]) -> tuple[list[Any], Crash | None]:
@@ -114,8 +117,9 @@ def _mark(job: GradingJob, run: _Runner) -> Marks:
         verdicts |= {verdict.id: verdict for verdict in reports}
         if crash:
             verdicts[str(crash.step)] = _lost(str(crash.step), crash.problem)
+    cells, exercises = job.submission.cells, job.submission.exercises
     return Marks(
-        [verdicts.get(id) or _undefined(find(id), job.cells, problems) for id in job.exercises],
+        [verdicts.get(name) or _undefined(find(name), cells, problems) for name in exercises],
         dict(sorted(problems.items())),
     )
 
@@ -126,11 +130,11 @@ def _run_notebook(job: GradingJob, run: _Runner) -> tuple[list[Any], dict[Step |
     while True:
         if job.scratch:
             job.scratch.renew()
-            job.folder.mkdir(parents=True, exist_ok=True)
-        cells = [c for c in job.cells if c.number not in fatal and c.source.strip()]
-        exercises = [name for name in job.exercises if name not in fatal]
-        task = functools.partial(run_cells, job.folder, cells, exercises, not job.scratch)
-        reports, crash = run(task)
+            job.submission.folder.mkdir(parents=True, exist_ok=True)
+        cells = [c for c in job.submission.cells if c.number not in fatal and c.source.strip()]
+        exercises = [name for name in job.submission.exercises if name not in fatal]
+        rest = Submission(job.submission.folder, cells, exercises)
+        reports, crash = run(functools.partial(run_cells, rest, not job.scratch))
         if crash is None:
             return reports, fatal
         fatal[crash.step] = crash.problem

@@ -6,6 +6,7 @@ nothing that a cell did to torch or to mplearn is there.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import random
@@ -13,7 +14,6 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy
@@ -24,6 +24,7 @@ from traitlets.config import Config
 from mplearn.checking.comparing import Setting
 from mplearn.course.checks import Result, Status, failed, grade
 from mplearn.course.exercises import find
+from mplearn.course.submission import Cell, Submission
 from mplearn.course.supervision import Supervisor
 from mplearn.errors import CannotCopyError
 from mplearn.launch.serialization import PickledCall
@@ -33,23 +34,18 @@ _LONGEST_ERROR = 500  # characters
 
 
 @dataclass(frozen=True)
-class Cell:
-    number: int  # among the code cells, from 1
-    source: str
-    exercise: str | None
-
-
-@dataclass(frozen=True)
 class ExerciseVerdict:
     id: str
     status: Status
     message: str
-    kinds: tuple[str, ...]  # of the findings
+    kinds: tuple[str, ...] = ()  # of the findings
+    causes: tuple[str, ...] = ()  # of the same findings
 
     @classmethod
     def of(cls, result: Result) -> ExerciseVerdict:
         findings = [] if result.report is None else result.report.findings
-        return cls(result.id, result.status, repr(result), tuple(f.kind for f in findings))
+        kinds, causes = tuple(f.kind for f in findings), tuple(f.cause for f in findings)
+        return cls(result.id, result.status, repr(result), kinds, causes)
 
 
 @dataclass(frozen=True)
@@ -68,15 +64,9 @@ class PackedAnswer:
     compiled: list[tuple[str, int]]
 
 
-def run_cells(
-    folder: Path,
-    cells: Sequence[Cell],
-    exercises: Sequence[str],
-    commands: bool,
-    supervisor: Supervisor,
-) -> None:
+def run_cells(submission: Submission, commands: bool, supervisor: Supervisor) -> None:
     """Reports each `CellProblem`, then a `PackedAnswer` or a verdict for each name that is defined."""
-    os.chdir(folder)
+    os.chdir(submission.folder)
     sys.path.insert(0, os.getcwd())
     shell, compiled, process = _start_shell(), [], os.getpid()
     if not commands:  # `!` and `%pip` both end here
@@ -88,26 +78,25 @@ def run_cells(
         return cache(code, number)
 
     shell.compile.cache = remember
-    for cell in cells:
+    for cell in submission.cells:
         supervisor.begin(cell.number)
         problem = _run(shell, cell, supervisor)
         if os.getpid() != process:  # the cell forked
             os._exit(0)
         if problem:
             supervisor.report(CellProblem(cell.number, problem))
-    for exercise in map(find, exercises):
+    folder = str(submission.folder)
+    with contextlib.suppress(FileNotFoundError):  # a cell went into a temporary folder
+        folder = os.getcwd()
+    for exercise in map(find, submission.exercises):
         if exercise.answer_name in shell.user_ns:
             supervisor.begin(exercise.id)
             try:
                 packed = PickledCall(shell.user_ns[exercise.answer_name], ()).data
+                supervisor.report(PackedAnswer(exercise.id, packed, folder, sys.path, compiled))
             except CannotCopyError as error:
-                supervisor.report(
-                    ExerciseVerdict.of(failed(exercise, "cannot be sent to the ranks.", str(error)))
-                )
-            else:
-                supervisor.report(
-                    PackedAnswer(exercise.id, packed, _folder_or(folder), sys.path, compiled)
-                )
+                result = failed(exercise, "cannot be sent to the ranks.", str(error))
+                supervisor.report(ExerciseVerdict.of(result))
 
 
 def check_answers(
@@ -155,10 +144,3 @@ def _run(shell: Any, cell: Cell, supervisor: Supervisor) -> str | None:
         return supervisor.limits.too_large
     text = re.sub(r"<ipython-input-[\w-]+>, ", "", str(error))
     return f"raised {type(error).__name__}: {text}"[:_LONGEST_ERROR].removesuffix(": ")
-
-
-def _folder_or(fallback: Path) -> str:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:  # a cell went into a temporary folder
-        return str(fallback)

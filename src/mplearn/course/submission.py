@@ -1,59 +1,67 @@
-"""Check the answers in a notebook: run its cells in a fresh process, then grade what they define."""
+"""Which exercises a notebook is for, and its code. Finding that out needs no torch."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from nbformat import NotebookNode
-
-from mplearn.checking.comparing import Setting
 from mplearn.course import notebooks
-from mplearn.course.examiner import GradingJob, examine
-from mplearn.course.exercises import EXERCISES, find
-from mplearn.course.sessions import Cell, ExerciseVerdict
-from mplearn.course.supervision import Limits
+from mplearn.course.catalogue import LESSON_OF, LESSONS, check_id
 from mplearn.errors import UsageError
 
 
 @dataclass(frozen=True)
+class Cell:
+    number: int  # among the code cells, from 1
+    source: str
+    exercise: str | None
+
+
+@dataclass(frozen=True)
 class Submission:
-    folder: Path
+    folder: Path  # where its cells run
     cells: list[Cell]
     exercises: list[str]
 
     @classmethod
     def read(cls, path: Path) -> Submission:
-        return cls.of(path, notebooks.read(path))
-
-    @classmethod
-    def of(cls, path: Path, notebook: NotebookNode) -> Submission:
-        lessons = labelled_lessons(notebook) or {path.stem}
-        if not (exercises := exercises_of(lessons)):
+        notebook = notebooks.load(path)
+        if not (exercises := exercises_of(labelled_lessons(notebook) or {path.stem})):
             raise UsageError(f"{path} holds no exercises. Name a notebook from exercises/.")
         return cls(path.resolve().parent, code_cells(notebook), exercises)
 
-    def check(self, setting: Setting, seconds: float) -> list[ExerciseVerdict]:
-        """`seconds` is the limit for each cell and each exercise."""
-        job = GradingJob(self.folder, self.cells, self.exercises, setting, Limits(seconds))
-        return examine(job).verdicts
 
-
-def code_cells(notebook: NotebookNode) -> list[Cell]:
-    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+def code_cells(notebook: dict[str, Any]) -> list[Cell]:
+    code = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
     labels = [str(notebooks.labels(cell).get("exercise")) for cell in code]
     return [
-        Cell(number, cell.source, label if label in EXERCISES else None)
+        Cell(number, cell["source"], label if label in LESSON_OF else None)
         for number, (cell, label) in enumerate(zip(code, labels), 1)
     ]
 
 
-def labelled_lessons(notebook: NotebookNode) -> set[str]:
+def labelled_lessons(notebook: dict[str, Any]) -> set[str]:
     """Lessons, not exercises, so that an answer counts even if its cell was typed again."""
-    lessons = {find(cell.exercise).lesson for cell in code_cells(notebook) if cell.exercise}
-    lesson = str(notebooks.labels(notebook).get("lesson"))
-    return lessons | {lesson} if exercises_of({lesson}) else lessons
+    lessons = {LESSON_OF[cell.exercise] for cell in code_cells(notebook) if cell.exercise}
+    return (lessons | {str(notebooks.labels(notebook).get("lesson"))}) & LESSONS.keys()
 
 
 def exercises_of(lessons: set[str]) -> list[str]:
-    return [exercise.id for exercise in EXERCISES.values() if exercise.lesson in lessons]
+    return [name for name, lesson in LESSON_OF.items() if lesson in lessons]
+
+
+def exercises_named(lessons: Iterable[str], exercises: Iterable[str]) -> list[str]:
+    named = {*exercises_of(set(map(_lesson, lessons))), *map(check_id, exercises)}
+    return [name for name in LESSON_OF if name in named]
+
+
+def _lesson(name: str) -> str:
+    """From "4", "04" or "exercises/04_column_and_row.ipynb"."""
+    for lesson in LESSONS:
+        if Path(name).stem == lesson or name.zfill(2) == lesson[:2]:
+            return lesson
+    raise UsageError(
+        f"There is no lesson {name!r} with exercises. There are: {', '.join(LESSONS)}."
+    )

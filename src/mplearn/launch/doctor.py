@@ -18,10 +18,10 @@ import torch
 from mplearn.errors import Error
 from mplearn.launch.backends import gpu_count, why_not_nccl
 from mplearn.launch.bus import all_reduce_seconds, bus_bandwidth
-from mplearn.launch.known_answers import try_calls
+from mplearn.launch.known_answers import try_calls, wrong_values
 from mplearn.launch.running import run
 from mplearn.launch.torchrun_launcher import torchrun
-from mplearn.wording import count, format_ranks
+from mplearn.wording import count
 
 _NOTEBOOK_PACKAGES = ("jupyterlab", "ipykernel", "ipywidgets", "matplotlib", "scikit-learn")
 _SCRIPT = "import mplearn\nwith mplearn.process_group():\n    pass\n"
@@ -89,12 +89,7 @@ def _try(name: str, attempt: Callable[[], str], way_out: str) -> Examination:
 
 def _self_test(backend: str, ranks: int) -> str:
     results = run(try_calls, ranks, backend=backend, timeout=_TIMEOUT).results
-    faults = [
-        f"{call} gave wrong values on {format_ranks(wrong)}."
-        for call in results[0]
-        if (wrong := [rank for rank, right in enumerate(results) if not right[call]])
-    ]
-    if faults:
+    if faults := wrong_values(results):
         raise Error("\n".join(faults))
     calls = "collectives and transfers" if ranks > 1 else "collectives"
     where = count(ranks, "GPU" if backend == "nccl" else "rank")

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mplearn.launch.scripts import device
+from mplearn.wording import format_ranks
 
 Outcome = tuple[str, Tensor, Tensor]  # the call, what this rank got, and what it should have got
 
@@ -25,6 +26,14 @@ def try_calls() -> dict[str, bool]:
     return {call: torch.equal(got, expected) for call, got, expected in outcomes}
 
 
+def wrong_values(results: list[dict[str, bool]]) -> list[str]:
+    return [
+        f"{call} gave wrong values on {format_ranks(wrong)}."
+        for call in results[0]
+        if (wrong := [rank for rank, right in enumerate(results) if not right[call]])
+    ]
+
+
 def _reductions(table: Tensor, rank: int) -> Iterator[Outcome]:
     n, total = len(table), table.sum(0)
     x = table[rank].clone()
@@ -38,6 +47,11 @@ def _reductions(table: Tensor, rank: int) -> Iterator[Outcome]:
     ones = table.new_ones(2, dtype=torch.bfloat16)
     dist.all_reduce(ones)
     yield "all_reduce in bfloat16", ones, torch.full_like(ones, n)
+
+    x = torch.zeros_like(total, requires_grad=True)
+    x.register_post_accumulate_grad_hook(lambda x: dist.all_reduce(x.grad))
+    x.backward(table[rank].clone())
+    yield "all_reduce in backward", torch.as_tensor(x.grad), total
 
     piece = table.new_zeros(2)
     dist.reduce_scatter(piece, list(table[rank].clone().chunk(n)))

@@ -6,6 +6,7 @@ mismatch before gloo aborts on it, and most deadlocks long before any timeout.
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import tempfile
 import time
@@ -16,35 +17,32 @@ import torch
 from mplearn.errors import Error, RankError
 from mplearn.launch.backends import backend_environment, loopback_environment
 from mplearn.launch.children import Child, end_all, listen
-from mplearn.launch.serialization import PickledCall
 from mplearn.launch.worker import FINISH, WHERE, Position, RankTask
-from mplearn.simulator import RunSetup
+from mplearn.simulator.options import RunOptions
 from mplearn.tracing import Event, Trace
 from mplearn.tracing.agreement import check_agreement
 from mplearn.tracing.diagnosis import Wait, deadlock, wait_table
 from mplearn.tracing.failures import Failure
 from mplearn.tracing.matching import Matcher
 from mplearn.tracing.output import LabelledOutput
-from mplearn.tracing.watchdog import Limits, Watchdog
+from mplearn.tracing.watchdog import Timeouts, Watchdog
 
 _GRACE_SECONDS = 0.3  # for the message that explains another to arrive
 _SILENT_SECONDS = 1.0
 _SHUTDOWN_SECONDS = 10.0
 
 
-def run_on_processes(
-    pickled: PickledCall, setup: RunSetup, backend: str, share_gpu: bool
-) -> tuple[list[bytes], Trace]:
-    cluster, dtype = setup.cluster, torch.get_default_dtype()
-    variables = loopback_environment() | backend_environment(backend, share_gpu)
+def run_on_processes(pickled: bytes, options: RunOptions) -> tuple[list[bytes], Trace]:
+    cluster, dtype = options.cluster, torch.get_default_dtype()
+    variables = loopback_environment() | backend_environment(options.backend, options.share_gpu)
     with (
         tempfile.TemporaryDirectory(prefix="mplearn-") as folder,
-        _Team(cluster.world_size) as team,
+        contextlib.closing(_Team(cluster.world_size)) as team,
     ):
         for rank in range(cluster.world_size):
-            task = RankTask(pickled.data, rank, setup, backend, folder, dtype)
+            task = RankTask(pickled, rank, options, folder, dtype)
             team.start(task, variables | cluster.environment(rank))
-        return team.results(setup.limits), Trace(team.traces)
+        return team.results(options.limits), Trace(team.traces)
 
 
 def rank_imports() -> list[str]:
@@ -63,24 +61,19 @@ class _Team:
         self._failures: list[Failure] = []
         self._positions: dict[int, Position] = {}
         self._gone: list[int] = []
-        self._watchdog = Watchdog(Limits())
+        self._watchdog = Watchdog(Timeouts())
 
-    def __enter__(self) -> _Team:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        try:
-            end_all(self._children)
-        finally:
-            for output in self._outputs:
-                output.finish()
+    def close(self) -> None:
+        end_all(self._children)
+        for output in self._outputs:
+            output.finish()
 
     def start(self, task: RankTask, variables: dict[str, str]) -> None:
         outputs = [LabelledOutput.for_rank(s, task.rank) for s in (sys.stdout, sys.stderr)]
         self._outputs += outputs
         self._children.append(Child(task, variables, outputs[0], outputs[1], rank_imports()))
 
-    def results(self, limits: Limits) -> list[bytes]:
+    def results(self, limits: Timeouts) -> list[bytes]:
         everyone, self._watchdog = len(self._children), Watchdog(limits)
         self._listen(None, until=lambda: len(self._results) == everyone or self._has_failed())
         if len(self._results) < everyone:

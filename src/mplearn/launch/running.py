@@ -13,8 +13,8 @@ from mplearn.errors import UsageError
 from mplearn.launch.backends import check_world_size, choose_backend
 from mplearn.launch.script_runner import check_script, execute_script
 from mplearn.layout import Cluster
-from mplearn.simulator import RunSetup
-from mplearn.tracing.watchdog import Limits
+from mplearn.simulator.options import RunOptions
+from mplearn.tracing.watchdog import Timeouts
 
 if TYPE_CHECKING:
     from mplearn.launch.result import Run
@@ -57,8 +57,9 @@ def run(
     if not isinstance(args, tuple | list):
         raise UsageError(f"args must be a tuple, as in args=(x,), not a {type(args).__name__}.")
     cluster = _cluster(world_size, nodes, gpus, backend)
-    setup = RunSetup(cluster, Limits(timeout), seed, _folders(fn), trace=trace)
-    return _launch(fn, args, setup, backend, measure, share_gpu)
+    limits, folders = Timeouts(timeout), _folders(fn)
+    options = RunOptions(cluster, limits, backend, seed, measure, share_gpu, folders, trace=trace)
+    return _launch(fn, args, options)
 
 
 def run_script(
@@ -82,15 +83,11 @@ def run_script(
     """
     check_script(script, args)
     cluster = _cluster(world_size, nodes, gpus, backend)
-    setup = RunSetup(
-        cluster,
-        Limits(timeout, stall),
-        seed,
-        [str(Path(script).resolve().parent), os.getcwd()],
-        own_group=True,
+    limits, folders = Timeouts(timeout, stall), [str(Path(script).resolve().parent), os.getcwd()]
+    options = RunOptions(
+        cluster, limits, backend, seed, measure, share_gpu, folders, own_group=True
     )
-    arguments = os.fspath(script), [str(argument) for argument in args]
-    return _launch(execute_script, arguments, setup, backend, measure, share_gpu)
+    return _launch(execute_script, (os.fspath(script), list(map(str, args))), options)
 
 
 def _cluster(world_size: int, nodes: int, gpus: bool | int, backend: str) -> Cluster:
@@ -109,21 +106,14 @@ def _cluster(world_size: int, nodes: int, gpus: bool | int, backend: str) -> Clu
     return cluster
 
 
-def _launch(
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    setup: RunSetup,
-    backend: str,
-    measure: bool,
-    share_gpu: bool,
-) -> Run:
-    cluster = setup.cluster
-    if not isinstance(setup.seed, int) or not 0 <= setup.seed < 2**31:
-        raise UsageError(f"seed must be a whole number from 0 to 2**31 - 1, not {setup.seed!r}.")
-    backend, remark = choose_backend(backend, cluster.world_size, share_gpu)
+def _launch(fn: Callable[..., Any], args: Sequence[Any], options: RunOptions) -> Run:
+    cluster, measure = options.cluster, options.measure
+    if not isinstance(options.seed, int) or not 0 <= options.seed < 2**31:
+        raise UsageError(f"seed must be a whole number from 0 to 2**31 - 1, not {options.seed!r}.")
+    backend, remark = choose_backend(options.backend, cluster.world_size, options.share_gpu)
     if measure and backend != "sim":
         raise UsageError("Only the simulator measures FLOPs and memory. Use the backend sim.")
-    if measure and not setup.trace:
+    if measure and not options.trace:
         raise UsageError("A measured run needs its trace. Leave out trace=False.")
     if cluster.nodes > 1 and backend == "nccl":
         raise UsageError(
@@ -134,7 +124,7 @@ def _launch(
 
     from mplearn.launch.execution import execute  # only now, since torch takes seconds to import
 
-    return execute(fn, args, setup, backend, measure, share_gpu)
+    return execute(fn, args, replace(options, backend=backend))
 
 
 def _folders(fn: Callable[..., Any]) -> list[str]:

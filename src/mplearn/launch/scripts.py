@@ -20,7 +20,7 @@ from mplearn.launch.backends import (
     start_group,
 )
 from mplearn.layout import Cluster
-from mplearn.simulator import is_simulated
+from mplearn.simulator.simulation import is_simulated
 from mplearn.wording import count
 
 

@@ -24,7 +24,7 @@ from mplearn.launch.backends import (
 from mplearn.launch.children import Child, listen
 from mplearn.launch.script_runner import check_script
 from mplearn.tracing.output import LabelledOutput
-from mplearn.tracing.watchdog import Limits
+from mplearn.tracing.watchdog import Timeouts
 
 # `--standalone` can hang where the host's name does not resolve.
 _ONE_MACHINE = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -53,7 +53,7 @@ def torchrun(
     if backend == "sim":
         raise UsageError("torchrun starts real processes. Use the backend auto, gloo or nccl.")
     check_world_size(world_size, simulated=False)
-    Limits(timeout)
+    Timeouts(timeout)
     choose_backend(backend, world_size, share_gpu)  # refuse now what every rank would refuse later
     variables = backend_environment(backend, share_gpu) | {
         "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "[rank ${rank}] ",

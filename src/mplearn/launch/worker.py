@@ -24,7 +24,7 @@ import torch.distributed as dist
 from mplearn.launch import serialization
 from mplearn.launch.backends import allow_shared_gpus, start_group
 from mplearn.launch.family import await_the_end
-from mplearn.simulator import RunSetup
+from mplearn.simulator.options import RunOptions
 from mplearn.torch_internals.groups import meeting_in
 from mplearn.torch_internals.operators import Request, intercept
 from mplearn.tracing.failures import Failure
@@ -48,8 +48,7 @@ class RankTask:
 
     pickled: bytes
     rank: int
-    setup: RunSetup
-    backend: str
+    options: RunOptions
     folder: str  # private, for the files through which the ranks find each other
     default_dtype: torch.dtype
 
@@ -58,7 +57,7 @@ class RankTask:
         recorder = Recorder(self.rank)
 
         def report(requests: list[Request]) -> None:
-            if self.backend == "nccl" and not recorder.events:
+            if self.options.backend == "nccl" and not recorder.events:
                 _insist_on_nccl()
             for request in requests:
                 owner.tell(recorder.record(request))
@@ -68,7 +67,7 @@ class RankTask:
             self._prepare(stores)
             # Backward on this thread, so that its calls are traced to the line that started it.
             with (
-                intercept(report) if self.setup.trace else contextlib.nullcontext(),
+                intercept(report) if self.options.trace else contextlib.nullcontext(),
                 meeting_in(stores.__next__),
                 torch.autograd.set_multithreading_enabled(False),
             ):
@@ -93,14 +92,14 @@ class RankTask:
         sys.modules["__main__"] = ModuleType("__main__")
         torch.set_default_dtype(self.default_dtype)
         for seed in (torch.manual_seed, random.seed, numpy.random.seed):
-            seed(self.setup.seed + self.rank)
-        size = self.setup.cluster.world_size
-        if not self.setup.own_group:
+            seed(self.options.seed + self.rank)
+        size = self.options.cluster.world_size
+        if not self.options.own_group:
             # Later than the owner's, whose error says more than torch's.
-            timeout = timedelta(seconds=(self.setup.limits.timeout or 1800) + 30)
-            options = {"store": next(stores), "rank": self.rank, "world_size": size}
-            start_group(self.backend, self.rank, size, **options, timeout=timeout)
-        elif self.backend == "nccl":
+            timeout = timedelta(seconds=(self.options.limits.timeout or 1800) + 30)
+            group = {"store": next(stores), "rank": self.rank, "world_size": size}
+            start_group(self.options.backend, self.rank, size, **group, timeout=timeout)
+        elif self.options.backend == "nccl":
             allow_shared_gpus(size)
 
 

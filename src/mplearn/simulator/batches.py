@@ -45,9 +45,7 @@ class _Handles(list[Handle]):
     def __iter__(self) -> Iterator[Handle]:
         caller = sys._getframe(1)
         unpacking = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "UNPACK_SEQUENCE"
-        if (
-            unpacking and super().__len__() > 1
-        ):  # as in `sending, receiving = batch_isend_irecv(...)`
+        if unpacking and super().__len__() > 1:  # as in `a, b = batch_isend_irecv(...)`
             self._complain()
         return super().__iter__()
 

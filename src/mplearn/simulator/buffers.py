@@ -15,6 +15,7 @@ from torch import Tensor
 from mplearn.simulator.devices import here
 from mplearn.simulator.operations import TorchCall
 from mplearn.torch_internals.function_modes import storage_of
+from mplearn.torch_internals.observing import tensors_in
 from mplearn.torch_internals.operators import after_this_node, write_count
 from mplearn.tracing.events import Event
 from mplearn.tracing.hazards import Hazard
@@ -44,6 +45,11 @@ class Buffers:
     @property
     def need_watching(self) -> bool:
         return bool(self._in_flight) or self._has_leftovers
+
+    def are_among(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether a torch function with these arguments could touch one that is being watched."""
+        tensors = tensors_in([*args, *kwargs.values()]) if self._in_flight else ()
+        return self._has_leftovers or any(id(storage_of(t)) in self._in_flight for t in tensors)
 
     def started(self, event: Event, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if event.kind == "broadcast":
@@ -77,7 +83,7 @@ class Buffers:
             gradients = [
                 op.kwargs.get(name) for name in ("gradient", "grad_tensors", "grad_outputs")
             ]
-            self._check_in_flight(op.tensors_in(gradients))
+            self._check_in_flight(tensors_in(gradients))
             return call()
         if op.name == "untyped_storage" and op.by_serializer:
             self._check_in_flight(op.tensors)
@@ -85,7 +91,7 @@ class Buffers:
         result = call()
         if op.name.endswith("_like") or op.name.startswith(_USES_ONLY_FORM):
             return result
-        made = [tensor for tensor in op.tensors_in(result) if not op.is_input(tensor)]
+        made = [tensor for tensor in tensors_in(result) if not op.is_input(tensor)]
         written = [t for t, before in zip(op.tensors, writes) if write_count(t) != before]
         if made or written or op.name in _LOOKS or op.name == "__setitem__":  # and not just a view
             self._check_in_flight(self._touched(op))

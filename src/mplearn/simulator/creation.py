@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from mplearn.errors import MismatchError
@@ -31,9 +31,7 @@ class GroupCreations:
         self._scheduler, self._network, self._cluster = scheduler, network, cluster
         self._own_group, self._everyone = own_group, tuple(range(cluster.world_size))
         self._creations: defaultdict[tuple[int, str], dict[int, Event]] = defaultdict(dict)
-        self._worlds_started = [
-            0
-        ] * cluster.world_size  # the count starts again with each new world
+        self._worlds_started = Counter[int]()  # by rank. Each new world counts its groups afresh
 
     def note(self, name: str, members: tuple[int, ...], claimed_rank: int, size: int) -> None:
         """Hear of a new group. No `members` means a new default group."""

@@ -18,6 +18,7 @@ from torch import Tensor
 from mplearn.layout import Cluster
 from mplearn.simulator.operations import TorchCall
 from mplearn.torch_internals.function_modes import default_device_in_force, factories, storage_of
+from mplearn.torch_internals.observing import tensors_in
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import UNKNOWN, Location, own_lines, walk
 
@@ -104,11 +105,11 @@ class Devices:
         if not placed:
             label = self._common_label(op)
         result = op.call()
-        if placed and any(map(op.is_input, op.tensors_in(result))):
+        if placed and any(map(op.is_input, tensors_in(result))):
             if not _is_a_move(label_of(result), label, op):
                 return result
             result = result.clone()  # a move to another device is a copy
-        for tensor in op.tensors_in(result):
+        for tensor in tensors_in(result):
             set_label(tensor, label)
         return result
 

@@ -65,10 +65,8 @@ class Handle(dist.Work):
         event = self.calls[0].event
         if not event.by_torch and (event.is_transfer or event.kind == "reduce_scatter"):
             message = f"The handle of this {event.call} is asked for a future."
-            fails_on, fix = (
-                "gloo, which has none for it",
-                "Keep the handle, and call `.wait()` on it.",
-            )
+            fails_on = "gloo, which has none for it"
+            fix = "Keep the handle, and call `.wait()` on it."
             self._network.report(Hazard.at(event, "unsupported", message, fails_on, fix))
         future = self.future = torch.futures.Future()
         if self.calls[0].delivered:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import itertools
 import logging
 import operator
 import os
@@ -68,10 +67,8 @@ class Isolation:
         if rank not in self._saved:
             attributes, slots = self._saved[None]
             self._saved[rank] = (
-                list(
-                    map(operator.call, self._fresh_attributes, itertools.repeat(rank), attributes)
-                ),
-                list(map(operator.call, self._fresh_slots, itertools.repeat(rank), slots)),
+                [fresh(rank, host) for fresh, host in zip(self._fresh_attributes, attributes)],
+                [fresh(rank, host) for fresh, host in zip(self._fresh_slots, slots)],
             )
         attributes, slots = self._saved[rank]
         list(map(operator.setitem, self._owners, self._names, attributes))
@@ -128,15 +125,13 @@ def isolated_ranks(cluster: Cluster, folders: Sequence[str], seed: int) -> Itera
         ),
     ]
     isolation = Isolation(attributes, slots)
-    try:
-        with _c_environment_restored():
-            try:
-                yield isolation
-            finally:
-                isolation.switch(None)
-    finally:
-        for output in outputs:
-            output.finish()
+    with _c_environment_restored():
+        try:
+            yield isolation
+        finally:
+            isolation.switch(None)
+            for output in outputs:
+                output.finish()
 
 
 def _set_log_level(level: int) -> None:

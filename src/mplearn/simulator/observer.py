@@ -51,12 +51,13 @@ class RankObserver(TorchFunctionMode):
         self.start_if_needed()  # the engine undoes a start that was made within it
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func in _HARMLESS and types in ((), (Tensor,)):  # a subclass may run code of its own
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         was_inside, self._inside = self._inside, True
         try:
-            if not (self.devices or self.buffers.need_watching) or _is_repeated(func):
-                return func(*args, **(kwargs or {}))
+            if not (self.devices or self.buffers.are_among(args, kwargs)) or _is_repeated(func):
+                return func(*args, **kwargs)
             op, devices = TorchCall(func, args, kwargs, sys._getframe(1)), self.devices
             if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
                 return op.call()  # the network checks these

@@ -19,7 +19,7 @@ from mplearn.simulator.scheduler import Scheduler, Stopped
 from mplearn.torch_internals.patching import patched
 from mplearn.tracing.locations import is_installed, owner_of
 from mplearn.tracing.output import LabelledOutput
-from mplearn.tracing.watchdog import Limits
+from mplearn.tracing.watchdog import Timeouts
 
 _NAP_SECONDS = 0.05  # a stopped rank must not sleep on
 
@@ -76,7 +76,7 @@ class ProcessCalls:
 
     def _breakpoint(self, *args: Any, **kwargs: Any) -> None:
         if os.environ.get("PYTHONBREAKPOINT") != "0":
-            self._scheduler.watchdog.limits = Limits()  # a person takes as long as they like
+            self._scheduler.watchdog.limits = Timeouts()  # a person takes as long as they like
             _RankDebugger(self._scheduler.holder).set_trace(sys._getframe(2))
 
 

@@ -21,7 +21,7 @@ from mplearn.errors import Error
 from mplearn.simulator.cores import Cores
 from mplearn.tracing.failures import Failure, format_stack
 from mplearn.tracing.locations import thread_lines
-from mplearn.tracing.watchdog import Limits, Watchdog
+from mplearn.tracing.watchdog import Timeouts, Watchdog
 
 _UNWIND_SECONDS = 1.0  # how long a stopped rank gets to leave its `finally` blocks
 
@@ -41,7 +41,7 @@ class Scheduler:
         self.holder = 0
         self.returned: set[int] = set()
         self.stopped = False
-        self.watchdog = Watchdog(Limits())
+        self.watchdog = Watchdog(Timeouts())
         self._process = os.getpid()
         self._body, self._on_switch, self._on_stuck = body, on_switch, on_stuck
         self._failure: BaseException | None = None
@@ -63,7 +63,7 @@ class Scheduler:
             for rank in range(world_size)
         ]
 
-    def run(self, limits: Limits, interrupted: Callable[[], bool]) -> None:
+    def run(self, limits: Timeouts, interrupted: Callable[[], bool]) -> None:
         """Run every rank to its end, or raise the first failure. No rank runs afterwards."""
         self.watchdog = Watchdog(limits)
         try:

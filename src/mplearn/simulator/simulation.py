@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from mplearn.errors import Error, UsageError
+from mplearn.errors import UsageError
+from mplearn.performance.meter import Meter
 from mplearn.simulator.batches import watched_batches
 from mplearn.simulator.buffers import Buffers
 from mplearn.simulator.creation import GroupCreations
@@ -21,14 +22,16 @@ from mplearn.simulator.handles import Handle, HandleTable
 from mplearn.simulator.isolation import Isolation, isolated_ranks
 from mplearn.simulator.network import Network
 from mplearn.simulator.observer import RankObserver
+from mplearn.simulator.options import RunOptions
 from mplearn.simulator.placement import Placement
 from mplearn.simulator.process_calls import ProcessCalls
 from mplearn.simulator.scheduler import Scheduler, deferred_interrupt
-from mplearn.simulator.setup import RunSetup
 from mplearn.torch_internals import function_modes, gpu_paths, groups, meshes
 from mplearn.torch_internals.operators import Request, intercept, unobserved
 from mplearn.tracing import Hazard, Trace
 from mplearn.tracing.locations import UNKNOWN
+
+_Outcome = tuple[list[Any], Trace, list[Hazard]]
 
 _one_at_a_time = threading.Lock()  # a simulation swaps state that belongs to the whole process
 _this_thread = threading.local()
@@ -39,7 +42,9 @@ def is_simulated() -> bool:
     return getattr(_this_thread, "is_rank", False)
 
 
-def simulate(program: Callable[[], Any], setup: RunSetup) -> tuple[list[Any], Trace, list[Hazard]]:
+def simulate(
+    program: Callable[[], Any], options: RunOptions, meters: Sequence[Meter] = ()
+) -> _Outcome:
     """Run `program()` on every rank, each as if in a new process."""
     if is_simulated():
         raise UsageError("A rank cannot start a simulation of its own. Call it outside the ranks.")
@@ -48,15 +53,21 @@ def simulate(program: Callable[[], Any], setup: RunSetup) -> tuple[list[Any], Tr
         deferred_interrupt() as interrupted,
         _torch_settings(),
         _fewer_collections(),
-        isolated_ranks(setup.cluster, setup.folders, setup.seed) as isolation,
+        isolated_ranks(options.cluster, options.folders, options.seed) as isolation,
     ):
-        return _Simulation(program, setup, isolation).run(interrupted)
+        return _Simulation(program, options, meters, isolation).run(interrupted)
 
 
 class _Simulation:
-    def __init__(self, program: Callable[[], Any], setup: RunSetup, isolation: Isolation) -> None:
-        self._program, self._setup = program, setup
-        cluster, size = setup.cluster, setup.cluster.world_size
+    def __init__(
+        self,
+        program: Callable[[], Any],
+        options: RunOptions,
+        meters: Sequence[Meter],
+        isolation: Isolation,
+    ) -> None:
+        self._program, self._options, self._meters = program, options, meters
+        cluster, size = options.cluster, options.cluster.world_size
         self._results: dict[int, Any] = {}
         self._hazards: list[Hazard] = []
         report = self._hazards.append
@@ -64,20 +75,22 @@ class _Simulation:
             RankObserver(Devices(rank, cluster, report) if cluster.gpus else None, Buffers(report))
             for rank in range(size)
         ]
-        self._scheduler = Scheduler(size, self._be_rank, isolation.switch, self._deadlock)
-        self._network = Network(self._scheduler, self._observers, setup.meters, report, setup.trace)
+        self._scheduler = Scheduler(
+            size, self._be_rank, isolation.switch, lambda: self._network.deadlock()
+        )
+        self._network = Network(self._scheduler, self._observers, meters, report, options.trace)
         self._handles = HandleTable(self._network, self._scheduler)
-        self._creations = GroupCreations(self._scheduler, self._network, cluster, setup.own_group)
+        self._creations = GroupCreations(self._scheduler, self._network, cluster, options.own_group)
         self._placement = Placement(cluster)
         self._process_calls = ProcessCalls(self._scheduler)
         self._store = dist.HashStore()
 
-    def run(self, interrupted: Callable[[], bool]) -> tuple[list[Any], Trace, list[Hazard]]:
+    def run(self, interrupted: Callable[[], bool]) -> _Outcome:
         with contextlib.ExitStack() as stack:
             stack.callback(self._close)
             for hook in self._hooks():
                 stack.enter_context(hook)
-            self._scheduler.run(self._setup.limits, interrupted)
+            self._scheduler.run(self._options.limits, interrupted)
             hazards = [*self._hazards, *self._network.leftovers(), *self._creations.hazards()]
         results = [self._results.pop(rank) for rank in sorted(self._results)]
         return results, Trace(self._network.traces), hazards
@@ -98,15 +111,15 @@ class _Simulation:
         yield gpu_paths.profiler_refused(self._refuse_profiler)
         yield watched_batches(self._hazards.append)
         yield self._process_calls.redirected()
-        if self._setup.cluster.gpus:
+        if self._options.cluster.gpus:
             yield simulated_cuda(self._devices, self._check_placement)
 
     def _be_rank(self, rank: int) -> None:
         _this_thread.is_rank = True
         torch.init_num_threads()  # or a first matmul would start a pool, whatever the setting
-        meter = self._setup.meters[rank] if self._setup.meters else contextlib.nullcontext()
+        meter = self._meters[rank] if self._meters else contextlib.nullcontext()
         try:
-            if not self._setup.own_group:
+            if not self._options.own_group:
                 self._start_default_group(rank)
             self._observers[rank].start_if_needed()
             # Backward must stay on the rank's thread, which is the one that holds the baton.
@@ -118,7 +131,7 @@ class _Simulation:
             groups.forget_groups()
 
     def _start_default_group(self, rank: int) -> None:
-        cluster, devices = self._setup.cluster, self._observers[rank].devices
+        cluster, devices = self._options.cluster, self._observers[rank].devices
         if devices:
             devices.choose(cluster.local_rank(rank))
         backend = "nccl" if devices else "gloo"
@@ -129,7 +142,7 @@ class _Simulation:
     def _start(self, requests: list[Request]) -> Handle:
         handle = self._handles.new(self._network.start(requests))
         event = handle.calls[0].event
-        if self._setup.cluster.gpus and not event.by_torch:
+        if self._options.cluster.gpus and not event.by_torch:
             tensors = [tensor for r in requests for tensor in (*r.inputs, *r.outputs)]
             self._check_placement(requests[0].group, event.call, tensors)
         return handle
@@ -161,18 +174,13 @@ class _Simulation:
         rank = self._rank()
         return contextlib.nullcontext() if rank is None else self._observers[rank].during_backward()
 
-    def _deadlock(self) -> Error:
-        return self._network.deadlock()
-
 
 @contextlib.contextmanager
 def _torch_settings() -> Iterator[None]:
     """One compute thread, as under torchrun. Switches that scripts throw are put back afterwards."""
     threads, precision = torch.get_num_threads(), torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-    deterministic, anomalies = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_anomaly_enabled(),
-    )
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    anomalies = torch.is_anomaly_enabled()
     torch.set_num_threads(1)
     try:
         yield

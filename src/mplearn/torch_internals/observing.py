@@ -102,8 +102,9 @@ def torchs_attention(*args: Any, **kwargs: Any) -> Tensor:
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
+    if isinstance(value, (list, tuple)):
+        nested = (item for item in value if isinstance(item, (Tensor, list, tuple)))
+        return [tensor for item in nested for tensor in tensors_in(item)]
     return []
 
 

@@ -169,16 +169,7 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-_VIEW_NODES = (
-    "View",
-    "Alias",
-    "TBackward",
-    "Transpose",
-    "Permute",
-    "Reshape",
-    "Squeeze",
-    "Unsqueeze",
-)
+_VIEW_NODES = tuple("View Alias TBackward Transpose Permute Reshape Squeeze Unsqueeze".split())  # noqa: SIM905
 
 
 def after_this_node(look: Callable[[list[Tensor]], None]) -> None:

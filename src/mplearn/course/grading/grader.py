@@ -10,16 +10,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mplearn.checking.comparing import Setting
+from mplearn.course.catalogue import LESSON_OF
 from mplearn.course.examiner import GradingJob, Marks, Scratch, examine
-from mplearn.course.exercises import EXERCISES
 from mplearn.course.grading.folders import files_to_copy
 from mplearn.course.grading.survey import Notebook, Student
-from mplearn.course.submission import exercises_of
+from mplearn.course.sessions import ExerciseVerdict
+from mplearn.course.submission import Submission, exercises_of
 from mplearn.course.supervision import Limits
 from mplearn.errors import UsageError
 from mplearn.wording import count
 
 _MERIT = ("not_started", "failed", "passed")
+_TRIES = 2  # for a notebook whose checker breaks down, which need not be the notebook's doing
+
+_entering = threading.Lock()  # one student's notebooks may be finished at the same moment
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Score:
     status: str  # as for `mplearn check`, or "missing"
     message: str
     notebook: Path | None = None
+    causes: tuple[str, ...] = ()
 
 
 @dataclass
@@ -47,70 +52,32 @@ class Grade:
         return sum(score.status == "passed" for score in self.scores.values())
 
 
-def exercises_that_count(
-    students: Sequence[Student], lessons: Sequence[str] = (), exercises: Sequence[str] = ()
-) -> list[str]:
-    """Those that are named, or else those of every lesson that anyone handed in."""
-    if lessons or exercises:
-        named = {*exercises_of({_lesson(name) for name in lessons}), *exercises}
-        return [name for name in EXERCISES if name in named]
-    if handed_in := set().union(*(student.lessons for student in students)):
-        return exercises_of(handed_in)
-    raise UsageError(
-        "No student's folder holds an exercise notebook. Unpack any archives, and give each "
-        "student a subfolder."
-    )
-
-
-def _lesson(name: str) -> str:
-    """From "4", "04" or "exercises/04_column_and_row.ipynb"."""
-    lessons = list(dict.fromkeys(exercise.lesson for exercise in EXERCISES.values()))
-    for lesson in lessons:
-        if Path(name).stem == lesson or name.zfill(2) == lesson[:2]:
-            return lesson
-    raise UsageError(
-        f"There is no lesson {name!r} with exercises. There are: {', '.join(lessons)}."
-    )
-
-
 def grade_class(students: Sequence[Student], terms: Terms, jobs: int) -> Generator[Grade]:
     """Each student's grade, as soon as it is known. Closing the generator ends every process."""
     # The threads only supervise. The notebooks run in processes of their own.
     pool, interrupted = ThreadPoolExecutor(jobs), threading.Event()
-    pending: dict[Future[Marks], tuple[Grade, Path, list[str]]] = {}
+    pending: dict[Future[None], Grade] = {}
     try:
         for student in students:
             grade = Grade(student, {name: _missing(student, name) for name in terms.exercises})
-            own = [
-                (notebook, exercises)
-                for notebook in student.notebooks
-                if (exercises := [e for e in exercises_of(notebook.lessons) if e in grade.scores])
-            ]
-            for notebook, exercises in own:
-                future = pool.submit(_examine, student, notebook, exercises, terms, interrupted)
-                pending[future] = grade, notebook.path, exercises
+            own = [n for n in student.notebooks if set(exercises_of(n.lessons)) & set(grade.scores)]
+            pending |= {pool.submit(_enter, grade, n, terms, interrupted): grade for n in own}
             if not own:
                 yield grade
         for future in as_completed(list(pending)):
-            grade, path, exercises = pending.pop(future)
-            try:
-                _enter(grade, path, future.result())
-            except UsageError as error:
-                _give_up(grade, path, exercises, str(error))
-            if not any(other is grade for other, _, _ in pending.values()):
+            grade = pending.pop(future)
+            future.result()
+            if not any(other is grade for other in pending.values()):
                 yield grade
     finally:
         interrupted.set()
         pool.shutdown(cancel_futures=True)
 
 
-def _examine(
-    student: Student,
-    notebook: Notebook,
-    exercises: list[str],
-    terms: Terms,
-    interrupted: threading.Event,
-) -> Marks:
+def _enter(grade: Grade, notebook: Notebook, terms: Terms, interrupted: threading.Event) -> None:
+    """Examine one of a student's notebooks, and enter its scores."""
+    student, path = grade.student, notebook.path
+    exercises = [name for name in exercises_of(notebook.lessons) if name in grade.scores]
     files, too_large = files_to_copy(student.folder)
     if too_large:
         student.notes.append(
@@ -121,31 +88,30 @@ def _examine(
     setting = Setting(seed=terms.seed, timeout=terms.limits.seconds / 2)
     with tempfile.TemporaryDirectory(prefix="mplearn-grade-", ignore_cleanup_errors=True) as home:
         scratch = Scratch(student.folder.resolve(), files, Path(home).resolve() / "work")
-        folder = scratch.copy / notebook.path.parent
-        job = GradingJob(folder, notebook.cells, exercises, setting, terms.limits, scratch)
-        try:
-            return examine(job, interrupted)
-        except UsageError:  # the checker broke down, which need not be this notebook's doing
-            return examine(job, interrupted)
+        submission = Submission(scratch.copy / path.parent, notebook.cells, exercises)
+        job = GradingJob(submission, setting, terms.limits, scratch)
+        for _ in range(_TRIES):
+            try:
+                marks = examine(job, interrupted)
+                break
+            except UsageError as error:
+                reason = str(error)
+        else:
+            student.warnings.append(f"{path}: {reason}")
+            marks = Marks([ExerciseVerdict(e, "failed", f"{e}: {reason}") for e in exercises], {})
+    with _entering:
+        grade.problems[path] = marks.problems
+        for verdict in marks.verdicts:
+            _keep_best(
+                grade, verdict.id, Score(verdict.status, verdict.message, path, verdict.causes)
+            )
 
 
 def _missing(student: Student, exercise: str) -> Score:
-    lesson = EXERCISES[exercise].lesson
+    lesson = LESSON_OF[exercise]
     if damaged := student.unreadable.get(lesson):
         return Score("missing", f"{damaged} cannot be read.")
     return Score("missing", f"No notebook for {lesson} was handed in.")
-
-
-def _enter(grade: Grade, notebook: Path, marks: Marks) -> None:
-    grade.problems[notebook] = marks.problems
-    for verdict in marks.verdicts:
-        _keep_best(grade, verdict.id, Score(verdict.status, verdict.message, notebook))
-
-
-def _give_up(grade: Grade, notebook: Path, exercises: list[str], reason: str) -> None:
-    grade.student.warnings.append(f"{notebook}: {reason}")
-    for name in exercises:
-        _keep_best(grade, name, Score("failed", f"{name}: {reason}", notebook))
 
 
 def _keep_best(grade: Grade, exercise: str, score: Score) -> None:

@@ -15,6 +15,7 @@ import mplearn
 from mplearn.course.grading.folders import RECORD
 from mplearn.course.grading.grader import Grade, Terms
 from mplearn.course.grading.survey import Student
+from mplearn.course.notebooks import write_atomically
 from mplearn.wording import table
 
 _LONGEST_MESSAGE = 5000  # characters
@@ -85,6 +86,10 @@ class Gradebook:
                 grade.student.name: {name: score.status for name, score in grade.scores.items()}
                 for grade in self._in_order()
             },
+            "causes": {
+                grade.student.name: {name: s.causes for name, s in grade.scores.items() if s.causes}
+                for grade in self._in_order()
+            },
         }
         _replace(self._feedback / RECORD, json.dumps(record, indent=1) + "\n")
 
@@ -141,9 +146,4 @@ def _write(path: Path, mode: str, text: str) -> None:
 
 
 def _replace(path: Path, text: str) -> None:
-    unfinished = path.with_name(f".{path.name}.part")
-    try:
-        _write(unfinished, "w", text)
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    write_atomically(path, text.encode(errors="backslashreplace"))

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mplearn.course import notebooks
+from mplearn.course.catalogue import LESSON_OF, LESSONS
 from mplearn.course.examiner import defines
 from mplearn.course.exercises import EXERCISES
 from mplearn.course.grading.folders import MOST_BYTES, OLD_COPIES, files_in
-from mplearn.course.sessions import Cell
-from mplearn.course.submission import code_cells, labelled_lessons
+from mplearn.course.submission import Cell, code_cells, labelled_lessons
 from mplearn.errors import UsageError
 
 _MOST_COPIES = 5  # of one lesson's notebook
@@ -77,7 +77,7 @@ def _read(student: Student, path: Path) -> Notebook | None:
     try:
         if whole.stat().st_size > MOST_BYTES:
             raise UsageError(f"{whole} is over {MOST_BYTES // 10**6} MB. Clear its outputs.")
-        notebook = notebooks.read(whole)
+        notebook = notebooks.load(whole)
         cells, lessons = code_cells(notebook), labelled_lessons(notebook)
     except Exception as error:  # JSON can be malformed in more ways than can be listed
         text = str(error) if isinstance(error, UsageError) else f"{whole} is damaged ({error!r})."
@@ -94,14 +94,12 @@ def _read(student: Student, path: Path) -> Notebook | None:
 
 def _guess_lessons(path: Path, cells: list[Cell]) -> set[str]:
     """For a notebook that has lost its metadata. A lesson has the same name, but no answers."""
-    cells = [
-        cell for cell in cells if "with expect(" not in cell.source
-    ]  # a lesson's wrong example
+    cells = [c for c in cells if "with expect(" not in c.source]  # a lesson's wrong example
     code, named = "\n".join(cell.source for cell in cells), _lessons_named(path.name)
     mentioned = set(re.findall(r"""\b(?:check|hint)\(\s*["'](\w+)""", code))
     lessons = set()
-    for lesson in {exercise.lesson for exercise in EXERCISES.values()}:
-        exercises = [exercise for exercise in EXERCISES.values() if exercise.lesson == lesson]
+    for lesson, names in LESSONS.items():
+        exercises = [EXERCISES[name] for name in names]
         answered = [e for e in exercises if any(defines(cell, e) for cell in cells)]
         is_checked = any(exercise.id in mentioned for exercise in answered)
         is_complete = len(answered) == len(exercises)
@@ -111,7 +109,7 @@ def _guess_lessons(path: Path, cells: list[Cell]) -> set[str]:
 
 
 def _lessons_named(text: str) -> set[str]:
-    return {e.lesson for e in EXERCISES.values() if e.lesson in text.lower()}
+    return {lesson for lesson in LESSONS if lesson in text.lower()}
 
 
 def _lessons_in(damaged: Path) -> set[str]:
@@ -122,7 +120,7 @@ def _lessons_in(damaged: Path) -> set[str]:
     except OSError:
         return set()
     labels = set(re.findall(r'"(?:lesson|exercise)": *"(\w+)"', text))
-    return {e.lesson for e in EXERCISES.values() if {e.id, e.lesson} & labels}
+    return {lesson for name, lesson in LESSON_OF.items() if {name, lesson} & labels}
 
 
 def _reason_to_skip(notebook: Notebook, student: Student, own_lessons: set[str]) -> str | None:
