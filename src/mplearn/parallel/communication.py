@@ -81,8 +81,10 @@ def all_to_all_dims(
     return received.movedim(0, concat_dim).detach()
 
 
-def sizes_by_rank(shard: Tensor, dim: int, size: int | None, group: Group) -> list[int]:
-    """Every rank's size along `dim`: calculated from the whole `size`, or else exchanged."""
+def sizes_by_rank(
+    shard: Tensor, dim: int, size: int | None, group: Group, name: str = "size"
+) -> list[int]:
+    """Every rank's size along `dim`: from the whole `size`, which users call `name`, or exchanged."""
     rank, ranks = rank_and_size(group)
     if size is None and ranks == 1:
         return [shard.size(dim)]
@@ -91,9 +93,10 @@ def sizes_by_rank(shard: Tensor, dim: int, size: int | None, group: Group) -> li
         return all_gather_dim(mine, 0, [1] * ranks, group).tolist()
     sizes = shard_sizes(size, ranks)
     if shard.size(dim) != sizes[rank]:
+        whole = "sequence" if name == "length" else "tensor"
         raise ValueError(
-            f"size={size} over {ranks} ranks gives rank {rank} a shard of {sizes[rank]} along "
-            f"dimension {dim}, but its shard has {shard.size(dim)}. Pass the whole tensor's size."
+            f"{name}={size} over {ranks} ranks gives rank {rank} a shard of {sizes[rank]} along "
+            f"dimension {dim}, but its shard has {shard.size(dim)}. Pass the whole {whole}'s {name}."
         )
     return sizes
 

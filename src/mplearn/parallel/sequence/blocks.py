@@ -24,10 +24,6 @@ class Blocks(NamedTuple):
     scale: float
     dropout: float
 
-    @property
-    def sizes(self) -> list[int]:
-        return self.layout.sizes
-
     def visible(
         self, query: Tensor, key: Tensor, value: Tensor, owner: int
     ) -> tuple[Block | None, Tokens, Tokens]:

@@ -16,7 +16,7 @@ from torch.func import functional_call
 from ..modules import ParallelModule
 from ..rng import borrowed_generators, rng_state, seed_generators
 from ..shards import Group, rank_and_size
-from .probing import TokenUse, probe
+from .probing import TokenUse, probe, tokens_in
 from .splitting import gather_sequence, split_sequence
 
 _REFUSALS = {
@@ -146,9 +146,7 @@ def _own_random_numbers(device: torch.device, rank: int) -> Iterator[None]:
 
 
 def _common_length(inputs: Sequence[Tensor], dim: int) -> int:
-    lengths = [
-        x.size(dim) if isinstance(x, Tensor) and -x.dim() <= dim < x.dim() else None for x in inputs
-    ]
+    lengths = [tokens_in(x, dim) for x in inputs]
     if len(set(lengths)) != 1 or lengths[0] is None:
         given = [list(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in inputs]
         raise ValueError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,10 @@ def probe(module: nn.Module, inputs: Sequence[Tensor], dim: int) -> TokenUse:
         return TokenUse.DEPENDS_ON_PLACE
 
 
+def tokens_in(x: Any, dim: int) -> int | None:
+    return x.size(dim) if isinstance(x, Tensor) and -x.dim() <= dim < x.dim() else None
+
+
 class _TokenProbe:
     def __init__(self, module: nn.Module, dim: int, in_float64: bool) -> None:
         self.module, self.dim, self.in_float64 = module, dim, in_float64
@@ -49,9 +53,7 @@ class _TokenProbe:
         length = min(max(inputs[0].size(dim), FEWEST_TOKENS), MOST_TOKENS)
         tokens = [self._made_up(x, length) for x in inputs]
         out = self.run(tokens)
-        if not (isinstance(out, Tensor) and -out.dim() <= dim < out.dim()):
-            return TokenUse.CHANGES_TOKENS
-        if out.size(dim) != length:
+        if tokens_in(out, dim) != length:
             return TokenUse.CHANGES_TOKENS
         order = torch.randperm(length, generator=self.generator, device="cpu")
         order = inputs[0].new_empty(length, dtype=torch.long).copy_(order)
@@ -64,7 +66,10 @@ class _TokenProbe:
             return TokenUse.MIXES_TOKENS
 
         # Run it on shuffled shards. Noise would fall on other tokens, so it has to be off.
-        with _evaluating(self.module) if self.drew else contextlib.nullcontext():
+        with contextlib.ExitStack() as undo:
+            for part in self.module.modules() if self.drew else ():
+                undo.callback(setattr, part, "training", part.training)
+                part.training = False
             out = self.run(tokens)
             for shard in () if self.drew else (few, rest):
                 alone = self.run([x.index_select(dim, shard) for x in tokens])
@@ -121,15 +126,3 @@ class _WithoutDropout(TorchFunctionMode):
         if func in (F.dropout, F.alpha_dropout, F.rrelu):
             kwargs = {**kwargs, "training": False}
         return func(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    training = [part for part in module.modules() if part.training]
-    try:
-        for part in training:
-            part.training = False
-        yield
-    finally:
-        for part in training:
-            part.training = True

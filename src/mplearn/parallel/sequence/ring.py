@@ -18,13 +18,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..communication import sizes_by_rank
 from ..shards import Group, rank_and_size
 from .attention import TOKENS, checked_inputs, checked_mask, whole_attention, with_dense_rows
 from .blocks import Blocks
 from .fused_kernels import choose_kernel
 from .kernels import Block, BlockKernel
 from .merging import merge_blocks
-from .splitting import find_layout
+from .splitting import SequenceLayout
 
 
 class RingComm:
@@ -83,7 +84,7 @@ def ring_forward(
     out = torch.zeros_like(q, dtype=torch.promote_types(q.dtype, torch.float32))
     lse = out.new_full(q.shape[:-1], -torch.inf)
     rng = {}
-    kv = RingComm(k, k.dtype, blocks.sizes, rank, group)
+    kv = RingComm(k, k.dtype, blocks.layout.sizes, rank, group)
     kv.block[0], kv.block[1] = k, v
 
     for step in range(ranks):
@@ -113,10 +114,10 @@ def ring_backward(
     q, k, v, out, lse = saved
     rank, ranks = rank_and_size(group)
     grad_q = torch.zeros_like(q, dtype=lse.dtype)
-    kv = RingComm(k, k.dtype, blocks.sizes, rank, group)
+    kv = RingComm(k, k.dtype, blocks.layout.sizes, rank, group)
     kv.block[0], kv.block[1] = k, v
     # A gradient starts on the rank after its owner, so that n − 1 hops bring it home.
-    grad_kv = RingComm(k, lse.dtype, blocks.sizes, rank - 1, group)
+    grad_kv = RingComm(k, lse.dtype, blocks.layout.sizes, rank - 1, group)
     grad_kv.block.zero_()
 
     kv.start()
@@ -186,7 +187,7 @@ def ring_attention(
     """
     query, key, value = checked_inputs(query, key, value, dropout)
     rank, ranks = rank_and_size(group)
-    layout = find_layout(query, TOKENS, length, zigzag, group)
+    layout = SequenceLayout(sizes_by_rank(query, TOKENS, length, group, "length"), zigzag)
     mask = checked_mask(mask, query.size(0), layout.length)
     if ranks == 1 and kernel is None:
         return whole_attention(query, key, value, causal, mask, dropout, scale)

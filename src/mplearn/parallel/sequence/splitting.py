@@ -41,7 +41,7 @@ def gather_sequence(
 
     `length` is the whole sequence's. Without it the ranks first exchange their sizes.
     """
-    layout = find_layout(x, dim, length, zigzag, group)
+    layout = SequenceLayout(sizes_by_rank(x, dim, length, group, "length"), zigzag)
     return layout.in_natural_order(_Gather.apply(x, dim, layout.sizes, group), dim)
 
 
@@ -79,19 +79,3 @@ class SequenceLayout:
         parts = joined.split([len(chunk) for chunks in self.chunks for chunk in chunks], dim)
         early, late = parts[0::2], parts[1::2]
         return torch.cat(early + late[::-1], dim)
-
-
-def find_layout(
-    shard: Tensor, dim: int, length: int | None, zigzag: bool, group: Group
-) -> SequenceLayout:
-    """Every rank's tokens: calculated from the whole `length`, or else exchanged."""
-    rank, ranks = rank_and_size(group)
-    if length is None:
-        return SequenceLayout(sizes_by_rank(shard, dim, None, group), zigzag)
-    sizes = shard_sizes(length, ranks)
-    if shard.size(dim) != sizes[rank]:
-        raise ValueError(
-            f"length={length} over {ranks} ranks gives rank {rank} {sizes[rank]} tokens, but it has "
-            f"{shard.size(dim)} along dimension {dim}. Pass the whole sequence's length."
-        )
-    return SequenceLayout(sizes, zigzag)

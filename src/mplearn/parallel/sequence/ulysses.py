@@ -9,9 +9,10 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..collectives import all_to_all
+from ..communication import sizes_by_rank
 from ..shards import Group, rank_and_size
 from .attention import HEADS, TOKENS, checked_inputs, checked_mask, whole_attention
-from .splitting import SequenceLayout, find_layout
+from .splitting import SequenceLayout
 
 
 def shard_by_heads(x: Tensor, layout: SequenceLayout, group: Group) -> Tensor:
@@ -53,7 +54,7 @@ def ulysses_attention(
             f"{key.size(HEADS)} KV heads equally. Use a number of ranks that divides them, or "
             "ring_attention, which takes any."
         )
-    layout = find_layout(query, TOKENS, length, zigzag, group)
+    layout = SequenceLayout(sizes_by_rank(query, TOKENS, length, group, "length"), zigzag)
     mask = checked_mask(mask, query.size(0), layout.length)
     if ranks == 1:
         return whole_attention(query, key, value, causal, mask, dropout, scale)

@@ -45,7 +45,7 @@ def linear_with_all_gather(
     postponed: WeightGradStore | None = None,
 ) -> Tensor:
     """`F.linear(all_gather(x, TOKENS, group), weight, bias)`, saving only this rank's tokens."""
-    sizes = sizes_by_rank(x, TOKENS, length, group)
+    sizes = sizes_by_rank(x, TOKENS, length, group, "length")
     return _LinearWithAllGather.apply(x, weight, bias, sizes, group, postponed)
 
 

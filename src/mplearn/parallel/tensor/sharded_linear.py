@@ -58,7 +58,8 @@ class ShardedLinear(ParallelModule):
         whole_bias = weight.new_empty(out_features) if bias else None
         if whole_bias is not None:
             nn.init.uniform_(whole_bias, -bound, bound, generator=generator)
-        self._keep_shards(weight, whole_bias, trainable=(True, True))
+        self.keep_shards_of(weight, whole_bias)
+        self.requires_grad_()
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, **options: Any) -> Self:
@@ -90,11 +91,15 @@ class ShardedLinear(ParallelModule):
         state = self._gather()
         return state | {"weight": state["weight"].T.contiguous()}
 
+    @torch.no_grad()
     def keep_shards_of(self, weight: Tensor, bias: Tensor | None) -> None:
         """Replace the parameters by this rank's shard of a whole layer's."""
-        self._keep_shards(
-            weight, bias, (weight.requires_grad, bias is not None and bias.requires_grad)
-        )
+        self.weight = nn.Parameter(self._take(weight, self.shard_dim), weight.requires_grad)
+        if bias is None:
+            self.register_parameter("bias", None)
+        else:  # there is one bias for each output, so it is sharded only if the outputs are
+            mine = self._take(bias, 0) if self.shard_dim == 0 else bias.clone()
+            self.bias = nn.Parameter(mine, bias.requires_grad)
 
     def shard_specs(self) -> dict[str, tuple[ShardSpec, ...]]:
         starts = itertools.accumulate(self.sections, initial=0)
@@ -117,17 +122,6 @@ class ShardedLinear(ParallelModule):
         layer = cls(in_features, out_features, bias is not None, device="meta", **options)
         layer.keep_shards_of(weight, bias)
         return layer.to(**placement)
-
-    @torch.no_grad()
-    def _keep_shards(
-        self, weight: Tensor, bias: Tensor | None, trainable: tuple[bool, bool]
-    ) -> None:
-        self.weight = nn.Parameter(self._take(weight, self.shard_dim), trainable[0])
-        if bias is None:
-            self.register_parameter("bias", None)
-        else:  # there is one bias for each output, so it is sharded only if the outputs are
-            mine = self._take(bias, 0) if self.shard_dim == 0 else bias.clone()
-            self.bias = nn.Parameter(mine, trainable[1])
 
     @torch.no_grad()
     def _gather(self) -> dict[str, Tensor]:
