@@ -45,7 +45,7 @@ def reduce_from_group(x: Tensor, group: Group = None) -> Tensor:
 
 def split_to_group(x: Tensor, dim: int = -1, group: Group = None) -> Tensor:
     """Keep this rank's shard of a replicated tensor."""
-    return _Split.apply(x, dim, group)
+    return _SplitToGroup.apply(x, dim, group)
 
 
 def gather_from_group(
@@ -130,7 +130,7 @@ class _Reduce(torch.autograd.Function):
         return grad, None
 
 
-class _Split(torch.autograd.Function):
+class _SplitToGroup(torch.autograd.Function):
     """Forward: keep this rank's shard. Backward: all-gather.
 
     Each rank learns the gradient of its shard only, and the replicated input needs all of them.
