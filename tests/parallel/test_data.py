@@ -132,6 +132,20 @@ def test_clipping_takes_one_all_reduce_and_suits_mixed_dtypes_and_empty_shards()
     assert [call.shape for call in calls if call.blocking] == [(4,)] * 9
 
 
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+def test_sparse_gradients_and_those_with_a_graph_are_summed():
+    def check(group, rank, n, device):
+        full = nn.Sequential(nn.Embedding(n, 2, sparse=True), nn.Linear(2, 1))
+        model, tokens = DataParallel(copy.deepcopy(full)), torch.arange(n)
+        full(tokens).square().mean().backward()
+        with model.synchronized():
+            model(tokens[rank : rank + 1]).square().mean().backward(create_graph=True)
+        for mine, whole in zip(model.parameters(), full.parameters()):
+            assert_same(mine.grad, whole.grad.to_dense())
+
+    run_in_group(check, 3, [0, 1, 2])
+
+
 def test_float32_masters_keep_updates_that_bfloat16_would_lose():
     def check(group, rank, n, device):
         layer = nn.Linear(1, 4, bias=False, dtype=torch.bfloat16)

@@ -55,8 +55,10 @@ class Bucket:
 
     def take_gradient(self, parameter: nn.Parameter) -> None:
         """Move the parameter's gradient into its slot, times this rank's share of the batch."""
-        assert parameter.grad is not None
-        grad, parameter.grad = parameter.grad.detach().to_dense(), None
+        grad, parameter.grad = parameter.grad, None
+        assert grad is not None
+        if grad.is_sparse or grad.requires_grad:
+            grad = grad.detach().to_dense()
         if parameter in self.counts:
             self.slot_of(parameter).addcmul_(grad, self.weight)
         else:
