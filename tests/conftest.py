@@ -15,7 +15,6 @@ NEEDED_BY = {
     "hypothesis": ["*_properties.py"],
     "transformers": ["models/test_pretrained.py"],
     "playwright": ["test_in_a_browser.py"],
-    "psutil": ["simulator/test_survival.py", "course/test_submission.py", "course/test_grading.py"],
     "typer": ["cli/*", "course/test_grading.py"],
     "ipywidgets": ["viz/*"],
     "nbformat": [

@@ -18,6 +18,7 @@ ROWS = [
     {"performance"},
     {"layout"},
     {"models", "tracing"},
+    {"config"},
     {"parallel", "errors", "torch_internals", "wording"},
 ]
 HEIGHT = {package: -row for row, packages in enumerate(ROWS) for package in packages}
