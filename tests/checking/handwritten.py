@@ -1,5 +1,7 @@
 """Modules as a user might write them, each with a switch for one mistake."""
 
+import re
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -13,13 +15,24 @@ def randn(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def assert_lead(report, kind, *phrases, tensor=None):
+def assert_finding(finding, kind, cause, *facts, tensor=None):
+    """A fact is the ranks as a tuple, or a number, name or shape in the message. Never a sentence."""
+    message = one_line(finding.message)
+    assert (finding.kind, finding.cause) == (kind, cause), message
+    assert tensor in (None, finding.tensor), message
+    for fact in facts:
+        if isinstance(fact, tuple):
+            assert finding.ranks == fact, message
+        elif isinstance(fact, str):
+            assert fact in message
+        else:
+            assert re.search(rf"(?<![\w.]){re.escape(str(fact))}(?!\w)", message), message
+    return finding
+
+
+def assert_lead(report, *expected, tensor=None):
     assert not report
-    lead = report.findings[0]
-    assert lead.kind == kind and tensor in (None, lead.tensor), report
-    for phrase in phrases:
-        assert phrase in one_line(lead.message), report
-    return lead
+    return assert_finding(report.findings[0], *expected, tensor=tensor)
 
 
 def sum_gradients(module):

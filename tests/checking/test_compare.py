@@ -15,6 +15,7 @@ from mplearn.parallel import ColumnParallelLinear, ParallelMLP, RowParallelLinea
 from mplearn.parallel import copy_to_group as copy_to
 from mplearn.parallel import reduce_from_group as reduce_from
 from mplearn.parallel import take_shard as take
+from tests.checking.handwritten import assert_lead
 from tests.support import assert_same
 
 X = torch.randn(6, 5, generator=torch.Generator().manual_seed(0))
@@ -46,7 +47,10 @@ def test_on_simulated_gpus_a_misplaced_tensor_is_a_finding():
     assert mplearn.compare(mlp(), ParallelMLP.from_sequential, X, subgroup=True, gpus=True)
     assert mplearn.compare(mlp(), careless, X)
     (finding,) = mplearn.compare(mlp(), careless, X, gpus=True).findings
-    assert finding.kind == "hazard" and "torch.zeros(7)" in finding.message
+    assert (finding.kind, finding.cause) == (
+        "hazard",
+        "device",
+    ) and "torch.zeros(7)" in finding.message
 
 
 def test_the_reference_and_the_random_state_are_left_alone():
@@ -126,10 +130,8 @@ def test_data_parallelism_needs_its_gradients_summed(layout):
     options = {"input": layout, "output": layout, "world_sizes": (2, 3)}
     report = mplearn.compare(mlp(), lambda full: full, X, after_backward=sum_gradients, **options)
     assert report and {event.phase for event in report.cases[0].trace[0]} == {"backward"}
-    assert (
-        mplearn.compare(mlp(), lambda full: full, X, **options).findings[0].kind
-        == "partial_gradient"
-    )
+    report = mplearn.compare(mlp(), lambda full: full, X, **options)
+    assert_lead(report, "partial_gradient", "replicated_gradient_not_summed")
 
 
 class WithLoss(nn.Module):
@@ -231,7 +233,8 @@ def test_ddp_passes_with_a_mean_loss_and_is_told_so_with_a_sum():
 
     ddp, options = nn.parallel.DistributedDataParallel, {"input": Shard(0), "world_sizes": (2, 3)}
     assert mplearn.compare(MeanLoss(), ddp, (X, LABELS), output=Partial("avg"), **options)
-    assert 'Partial("avg")' in mplearn.compare(mlp(), ddp, X, output=Shard(0), **options).advice()
+    report = mplearn.compare(mlp(), ddp, X, output=Shard(0), **options)
+    assert_lead(report, "scaled_gradient", "mean_instead_of_sum", 'Partial("avg")')
 
 
 def test_a_mistake_in_training_mode_shows():

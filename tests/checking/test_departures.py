@@ -82,7 +82,7 @@ def test_renamed_modules_without_inner_ones(on_backend):
         return nn.Sequential(blocks)
 
     report = mplearn.compare(stack(), shard, X, [2], **on_backend(2))
-    found = departure(report, "0.1", "forward", "holds the reference's 1.norm.weight", "still has")
+    found = departure(report, "0.1", "forward", "1.norm.weight", "still has")
     assert found.ranks == (1,)
 
 
@@ -128,8 +128,8 @@ def unusual(**mistake):
 
 def test_partial_and_foreign_values_are_no_false_alarm():
     assert unusual()
-    departure(unusual(leave=lambda x: x), "1", "forward", "`1.down` is the last", "partial")
-    departure(unusual(enter=lambda x: x), "1", "backward", "`1.norm` is the last", "partial")
+    departure(unusual(leave=lambda x: x), "1", "forward", "`1.down`", "partial")
+    departure(unusual(enter=lambda x: x), "1", "backward", "`1.norm`", "partial")
     departure(unusual(leave=lambda x: copy_to_group(reduce_from_group(x))), "1", "backward")
 
 
@@ -165,7 +165,7 @@ def test_a_statistic_of_sharded_features():
 
     departure(check(Centre()), "centre")
     departure(report := check(SummedForwardOnly()), "centre", "backward")
-    assert "unless a step before it combines" in report.findings[0].advice
+    assert report.findings[0].cause == "statistic_gradient_not_summed"
 
 
 def test_a_right_branch_does_not_excuse_the_one_beside_it():
@@ -245,7 +245,7 @@ def test_a_pipeline_with_microbatches(phase):
         return full[dist.get_rank()]
 
     report = mplearn.compare(WithLoss(*stack()), shard, X, [3], OnRank(0), OnRank(-1), step=step)
-    assert departure(report, "down", phase, "reference's 1.down.weight").ranks == (1,)
+    assert departure(report, "down", phase, "1.down.weight").ranks == (1,)
 
 
 def test_a_parameters_gradient_alone_under_data_parallelism():

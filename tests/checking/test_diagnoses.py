@@ -11,7 +11,7 @@ from torch.distributed.tensor import Partial, Shard
 
 import mplearn
 from mplearn.parallel import copy_to_group, gather_from_group, reduce_from_group, take_shard
-from tests.support import one_line
+from tests.checking.handwritten import assert_finding
 
 X = torch.randn(4, 5, generator=torch.Generator().manual_seed(0))
 
@@ -44,29 +44,27 @@ def lead(forward=Pair.forward, change=lambda pair, down: None):
         return nn.Sequential(Pair(full[0], full[2]), faulty)
 
     report = mplearn.compare(reference, shard, X, world_sizes=[3])
-    assert not report and "not yet, on 3 ranks" in repr(report)
+    assert not report and "3 ranks" in report.headline()
     return report.findings[0]
-
-
-def assert_finding(finding, kind, tensor, phrase):
-    assert (finding.kind, finding.tensor) == (kind, tensor)
-    assert phrase in one_line(finding.message)
 
 
 def test_an_input_gradient_that_is_not_summed():
     finding = lead(lambda self, x: reduce_from_group(self.term(x, copy=lambda x: x)) + self.b2)
-    assert_finding(finding, "partial_gradient", "2.bias.grad", "the 3 add up to it")
-    assert finding.ranks == (0, 1, 2)
+    assert_finding(
+        finding, "partial_gradient", "input_gradient_not_summed", (0, 1, 2), tensor="2.bias.grad"
+    )
 
 
 def test_an_all_reduce_whose_backward_sums_too():
     finding = lead(lambda self, x: copy_to_group(reduce_from_group(self.term(x))) + self.b2)
-    assert_finding(finding, "scaled_gradient", "5.weight.grad", "3 is the number of ranks")
+    assert_finding(finding, "scaled_gradient", "extra_all_reduce", 3, tensor="5.weight.grad")
 
 
 def test_a_bias_before_the_sum():
     finding = lead(lambda self, x: reduce_from_group(self.term(x) + self.b2))
-    assert_finding(finding, "repeated_term", "output", "5.bias counted 3 times")
+    assert_finding(
+        finding, "repeated_term", "bias_added_on_every_rank", "5.bias", 3, tensor="output"
+    )
 
 
 def test_a_bias_before_the_sum_deep_in_the_model():
@@ -78,7 +76,9 @@ def test_a_bias_before_the_sum_deep_in_the_model():
         nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 5), nn.Tanh(), nn.Linear(5, 2)
     )
     report = mplearn.compare(reference, lambda f: nn.Sequential(Early(f[0], f[2]), f[3:]), X)
-    assert_finding(report.findings[0], "repeated_term", "output", "2.bias counted 2 times")
+    assert_finding(
+        report.findings[0], "repeated_term", "bias_added_on_every_rank", "2.bias", tensor="output"
+    )
 
 
 def test_a_residual_before_the_sum():
@@ -92,35 +92,40 @@ def test_a_residual_before_the_sum():
 
     reference = Residual(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 5))
     report = mplearn.compare(reference, lambda full: Early(full[0], full[2]), X)
-    assert_finding(report.findings[0], "repeated_term", "output", "residual")
+    assert_finding(
+        report.findings[0], "repeated_term", "residual_added_on_every_rank", tensor="output"
+    )
 
 
 def test_a_bias_divided_among_the_ranks():
     finding = lead(lambda self, x: reduce_from_group(self.term(x) + self.b2 / 3))
-    assert_finding(finding, "scaled_gradient", "5.bias.grad", "3 times too small")
+    assert_finding(finding, "scaled_gradient", "mean_instead_of_sum", 3, tensor="5.bias.grad")
     finding = lead(change=lambda pair, down: pair.b2.data.div_(3))
-    assert_finding(finding, "untraced_parameter", "1.b2", "divided by 3")
+    assert_finding(finding, "untraced_parameter", "parameter_divided_by_ranks", 3, tensor="1.b2")
 
 
 def test_no_sum_at_all():
     assert_finding(
-        lead(lambda self, x: self.term(x) + self.b2), "wrong_output", "output", "one term"
+        lead(lambda self, x: self.term(x) + self.b2),
+        "wrong_output",
+        "output_not_summed",
+        tensor="output",
     )
 
 
 def test_a_detached_term():
     finding = lead(lambda self, x: reduce_from_group(self.term(x).detach()) + self.b2)
-    assert_finding(finding, "missing_gradient", "5.weight.grad", "None or zero")
+    assert_finding(finding, "missing_gradient", "detached_graph", tensor="5.weight.grad")
 
 
 def test_parameters_that_are_fresh_float32_or_hidden():
     finding = lead(change=lambda pair, down: nn.init.normal_(pair.w2))
-    assert_finding(finding, "untraced_parameter", "1.w2", "newly initialised")
+    assert_finding(finding, "untraced_parameter", "weights_not_copied", tensor="1.w2")
     finding = lead(change=lambda pair, down: setattr(pair, "b2", nn.Parameter(down.bias.float())))
-    assert_finding(finding, "untraced_parameter", "1.b2", "float32")
+    assert_finding(finding, "untraced_parameter", "wrong_dtype", "float32", tensor="1.b2")
 
     finding = lead(change=lambda pair, down: (delattr(pair, "b2"), vars(pair).update(b2=down.bias)))
-    assert_finding(finding, "unowned_parameter", "5.bias", "any of its 5")
+    assert_finding(finding, "unowned_parameter", "missing_parameter", tensor="5.bias")
 
 
 def test_an_unexplained_error_is_located_and_not_guessed_at():
@@ -128,24 +133,32 @@ def test_an_unexplained_error_is_located_and_not_guessed_at():
         y = Pair.forward(self, x)
         return torch.cat([y[:2], y[2:].relu() + 1])
 
-    assert_finding(lead(forward), "wrong_output", "output", "only at [2 3, :]")
+    assert_finding(lead(forward), "wrong_output", "unknown", "[2 3, :]", tensor="output")
     assert_finding(
-        lead(lambda s, x: Pair.forward(s, x) * torch.nan), "wrong_output", "output", "NaN"
+        lead(lambda s, x: Pair.forward(s, x) * torch.nan),
+        "wrong_output",
+        "unknown",
+        "NaN",
+        tensor="output",
     )
 
 
 @pytest.mark.parametrize(
-    ("mistake", "kind"),
+    ("mistake", "kind", "cause"),
     [
-        (lambda: 1 / 0, "exception"),
-        (lambda: dist.get_rank() or dist.recv(torch.ones(1), 1), "deadlock"),
-        (lambda: dist.all_reduce(torch.ones(dist.get_rank() + 2)), "mismatch"),
-        (lambda: dist.barrier(async_op=True), "hazard"),
+        (lambda: 1 / 0, "exception", "unknown"),
+        (
+            lambda: dist.get_rank() or dist.recv(torch.ones(1), 1),
+            "deadlock",
+            "p2p_against_collective",
+        ),
+        (lambda: dist.all_reduce(torch.ones(dist.get_rank() + 2)), "mismatch", "shape_mismatch"),
+        (lambda: dist.barrier(async_op=True), "hazard", "never_waited"),
     ],
 )
-def test_a_failed_run_is_a_finding(mistake, kind):
+def test_a_failed_run_is_a_finding(mistake, kind, cause):
     finding = lead(lambda self, x: (mistake(), Pair.forward(self, x))[1])
-    assert_finding(finding, kind, "run", "test_diagnoses.py:")
+    assert_finding(finding, kind, cause, "test_diagnoses.py:", tensor="run")
 
 
 class FirstSlice(torch.autograd.Function):
@@ -172,10 +185,7 @@ def test_a_gather_whose_backward_takes_the_wrong_slice():
         return Columns(take_shard(full.weight, 0), FirstSlice.apply)
 
     finding = mplearn.compare(nn.Linear(5, 12, bias=False), shard, X, [3]).findings[0]
-    assert_finding(
-        finding, "wrong_slice", "weight.grad", "rank 1 has the values that belong to rank 0"
-    )
-    assert finding.ranks == (1, 2)
+    assert_finding(finding, "wrong_slice", "wrong_shard", (1, 2), 0, tensor="weight.grad")
 
 
 def test_ten_outputs_over_four_shards_become_eight():
@@ -184,9 +194,12 @@ def test_ten_outputs_over_four_shards_become_eight():
         return Columns(full.weight[width * dist.get_rank() :][:width])
 
     report = mplearn.compare(nn.Linear(5, 10, bias=False), shard, X, [2, 4], output=Shard(-1))
-    assert_finding(report.findings[0], "unowned_parameter", "weight", "drop the remainder")
-    assert_finding(report.findings[1], "wrong_output", "output", "8 in all, not 10")
-    assert "It is right on 2 ranks" in repr(report)
+    assert_finding(report.findings[0], "unowned_parameter", "remainder_dropped", tensor="weight")
+    assert_finding(report.findings[1], "wrong_output", "wrong_shape", 8, 10, tensor="output")
+    assert [bool(case.findings) for case in report.cases] == [
+        False,
+        True,
+    ] and "2 ranks" in report.headline()
 
 
 class MeanSquare(nn.Linear):
@@ -202,9 +215,7 @@ def test_summed_gradients_of_a_mean_loss_are_told_to_average():
     report = mplearn.compare(
         MeanSquare(5, 3), lambda full: full, X, [2], Shard(0), Partial("avg"), add_up
     )
-    assert report.findings[0].kind == "scaled_gradient"
-    assert "Divide the sum" in report.advice()
-    assert "same loss" not in report.advice()
+    assert_finding(report.findings[0], "scaled_gradient", "sum_instead_of_mean")
 
 
 def test_a_mistake_at_the_start_of_a_deep_model_reaches_the_output():
@@ -226,4 +237,4 @@ def test_a_broken_tie():
         return nn.Sequential(full[0], full[1], copy.deepcopy(full[2]))
 
     finding = mplearn.compare(nn.Sequential(layer, nn.Tanh(), layer), shard, X).findings[0]
-    assert finding.kind == "partial_gradient" and "the tie is broken" in finding.message
+    assert_finding(finding, "partial_gradient", "untied_weights")

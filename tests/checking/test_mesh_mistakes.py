@@ -68,8 +68,8 @@ def one_f_one_b_with_replicas(in_cool_down):
 
 def test_the_last_stage_never_synchronises_with_its_replicas():
     assert one_f_one_b_with_replicas(in_cool_down=False)
-    phrases = "ranks 2, 3, never synchronise", "though ranks 0, 1 do", "no cool-down"
-    assert_lead(one_f_one_b_with_replicas(in_cool_down=True), "partial_gradient", *phrases)
+    report = one_f_one_b_with_replicas(in_cool_down=True)
+    assert_lead(report, "partial_gradient", "stage_gradients_not_summed", (2, 3), "0, 1")
 
 
 def tensor_and_data_parallel(rows_of, factor=1):
@@ -93,14 +93,13 @@ def test_data_sharded_by_world_rank():
         return tokens.chunk(2)[dist.get_rank() // 2]
 
     assert tensor_and_data_parallel(by_replica)
-    assert "batches" not in repr(tensor_and_data_parallel(by_replica, factor=1.1))
+    assert_lead(tensor_and_data_parallel(by_replica, factor=1.1), "wrong_output", "unknown")
     report = tensor_and_data_parallel(lambda tokens: tokens.chunk(4)[dist.get_rank()])
-    phrases = "ranks 0, 1 share one model, but see different batches", "rank 1 has rows 2, 3"
-    assert_lead(report, "wrong_output", *phrases, "not by the world rank")
+    assert_lead(report, "wrong_output", "data_sharded_by_global_rank", "ranks 0, 1", "2, 3")
 
     mlp = nn.Sequential(nn.Linear(4, 6), nn.GELU(), nn.Linear(6, 3))
     report = mplearn.compare(mlp, ParallelMLP.from_sequential, randn(6, 4), [3], Shard(0), Shard(0))
-    assert_lead(report, "wrong_output", "ranks 0-2 share one model")
+    assert_lead(report, "wrong_output", "data_sharded_by_global_rank", "0-2")
 
 
 class Stage(nn.Module):
@@ -128,7 +127,9 @@ def test_checkpoint_keys_numbered_within_a_stage():
 
     kinds = {finding.kind for finding in load(lambda: 2 * dist.get_rank()).findings}
     assert kinds == {"missing_gradient"}  # these stages only run forward
-    phrases = "`0.weight` is on two stages: ranks 0, 1", "keys in a checkpoint collide"
-    assert_lead(load(lambda: 0), "unowned_parameter", *phrases, tensor="2.weight")
+    facts = "`0.weight`", "0, 1"
+    assert_lead(
+        load(lambda: 0), "unowned_parameter", "layers_numbered_per_stage", *facts, tensor="2.weight"
+    )
     dropped = mplearn.compare(model, lambda full: full[:2], x, [2])
-    assert "checkpoint" not in assert_lead(dropped, "unowned_parameter").message
+    assert_lead(dropped, "unowned_parameter", "missing_parameter")

@@ -9,6 +9,7 @@ from mplearn.checking.judging.budgets import overspending
 from mplearn.checking.running.ranks import Observation
 from mplearn.parallel import ParallelMLP
 from mplearn.tracing import Trace
+from tests.checking.handwritten import assert_finding
 
 TOKENS, WIDTH, HIDDEN, BLOCKS, ELEMENT = 200, 4, 48, 6, 8
 
@@ -51,10 +52,10 @@ def test_recomputing_passes_and_keeping_everything_fails(on_backend):
     assert passed, passed
     assert "peak memory" in repr(passed)
     (finding,) = compare(plain, **on_backend(2)).findings
-    assert (finding.kind, finding.tensor) == ("too_much_memory", "peak memory")
-    assert finding.ranks == (0, 1)
-    assert "in backward (budget 230,400 B)" in finding.evidence
-    assert "recompute" in finding.advice
+    facts = (0, 1), "backward", "230,400"
+    assert_finding(
+        finding, "too_much_memory", "too_much_saved_for_backward", *facts, tensor="peak memory"
+    )
 
 
 def test_the_peak_is_the_modules_own_and_the_limit_is_inclusive():
@@ -69,7 +70,7 @@ def test_the_peak_is_the_modules_own_and_the_limit_is_inclusive():
     assert [case.peak_bytes for case in within(peak).cases] == [[peak], [peak] * 3]
     assert within(peak).passed
     (finding,) = within(peak - 1).findings
-    assert f"reaches {peak} B" in finding.evidence
+    assert f"{peak} B" in finding.evidence
 
 
 def test_a_subgroup_and_what_comes_after_backward_are_measured():
@@ -87,7 +88,7 @@ def test_a_subgroup_and_what_comes_after_backward_are_measured():
     )
     (finding,) = report.findings
     assert finding.ranks == (1, 2)
-    assert "recompute" not in finding.advice
+    assert finding.cause == "unknown"
 
 
 def test_nothing_is_measured_unless_the_budget_asks():

@@ -82,8 +82,8 @@ def test_a_tie_across_stages():
             dist.all_reduce(stage.weight.grad, group=ends)
 
     assert pipeline(tied=True, after_backward=sum_the_tie)
-    phrases = "a tie across ranks 0, 2", "`embed.weight` and `head.weight` are tied"
-    assert_lead(pipeline(tied=True), "partial_gradient", *phrases, tensor="embed.weight.grad")
+    facts = "tied_gradient_not_summed", (0, 2), "`embed.weight`", "`head.weight`"
+    assert_lead(pipeline(tied=True), "partial_gradient", *facts, tensor="embed.weight.grad")
 
 
 def test_a_tie_is_not_blamed_for_data_parallelism():
@@ -95,35 +95,39 @@ def test_a_tie_is_not_blamed_for_data_parallelism():
 
     layouts = Shard(0), Partial("avg"), all_but_the_tie
     report = mplearn.compare(Model(True), lambda full: full, (TOKENS, EVEN), [2], *layouts)
-    assert "tie" not in assert_lead(report, "partial_gradient").message
+    assert_lead(report, "partial_gradient", "gradient_not_averaged")
 
 
 def test_a_loss_that_is_not_divided_or_divided_twice():
     assert pipeline(mean_over(1))
-    phrases = "4 times too large", "4 is the number of microbatches", "in 4 pieces"
-    assert_lead(pipeline(mean_over(0)), "wrong_output", *phrases)
-    assert_lead(pipeline(mean_over(2), m=6), "wrong_output", "6 times too small", "microbatches")
-    assert_lead(pipeline(mean_over(0), m=3), "wrong_output", "also the number of ranks")
+    undivided = "wrong_output", "sum_of_microbatch_means"
+    assert_lead(pipeline(mean_over(0)), *undivided, 4)
+    assert_lead(pipeline(mean_over(2), m=6), "wrong_output", "divided_twice", 6)
+    assert_lead(pipeline(mean_over(0), m=3), *undivided, "number of ranks")  # which is 3 too
     summed = pipeline(lambda y, labels, *_: F.cross_entropy(y, labels, reduction="sum"))
-    assert_lead(summed, "wrong_output", "60 is the number of tokens")
+    assert_lead(summed, "wrong_output", "sum_instead_of_mean", 60)
 
 
-@pytest.mark.parametrize(("factor", "named"), [(4, True), (6, False)])
-def test_gradients_alone_are_scaled(factor, named):
+@pytest.mark.parametrize(("factor", "cause"), [(4, "sum_of_microbatch_means"), (6, "wrong_scale")])
+def test_gradients_alone_are_scaled(factor, cause):
     def loss_of(*arguments):
         loss = by_tokens(*arguments)
         return factor * loss - (factor - 1) * loss.detach()
 
-    lead = assert_lead(pipeline(loss_of), "scaled_gradient", f"{factor} times")
-    assert ("microbatches" in lead.message) == named
+    assert_lead(pipeline(loss_of), "scaled_gradient", cause, factor)
 
 
 def test_a_mean_for_each_microbatch_over_unequal_counts():
     assert pipeline(labels=UNEVEN) and pipeline(m=5)
     report = pipeline(mean_over(1), UNEVEN)
-    assert_lead(report, "reweighted_loss", "per microbatch", "0.25, where", "0.1, 0.2, 0.3, 0.4")
-    assert_lead(pipeline(mean_over(1), m=5), "reweighted_loss", "0.25, 0.25, 0.167")
-    assert_lead(pipeline(mean_over(0), UNEVEN), "reweighted_loss", "never divided")
+    assert_lead(report, "reweighted_loss", "mean_of_microbatch_means", 0.25, "0.1, 0.2, 0.3, 0.4")
+    assert_lead(
+        pipeline(mean_over(1), m=5),
+        "reweighted_loss",
+        "mean_of_microbatch_means",
+        "0.25, 0.25, 0.167",
+    )
+    assert_lead(pipeline(mean_over(0), UNEVEN), "reweighted_loss", "sum_of_microbatch_means")
 
 
 def test_a_mean_for_each_rank_over_unequal_counts():
@@ -137,7 +141,7 @@ def test_a_mean_for_each_rank_over_unequal_counts():
         return mplearn.compare(Model(), lambda full: full, (TOKENS, labels), [2], *layouts)
 
     assert check(EVEN)
-    assert_lead(check(UNEVEN), "reweighted_loss", "averaged per rank", "0.3, 0.7")
+    assert_lead(check(UNEVEN), "reweighted_loss", "mean_of_rank_means", "0.3, 0.7")
 
 
 def test_accumulation_without_any_transfer():
@@ -154,8 +158,10 @@ def test_accumulation_without_any_transfer():
         return mplearn.compare(Model(), lambda full: full, (TOKENS, EVEN), [2], step=step)
 
     assert check(4)
-    assert_lead(check(1), "wrong_output", "number of microbatches", "runs its module 4 times")
-    assert_lead(check(4, clear=True), "reweighted_loss", "0, 0, 0, 0.25", "cleared")
+    assert_lead(check(1), "wrong_output", "sum_of_microbatch_means", 4)
+    assert_lead(
+        check(4, clear=True), "reweighted_loss", "accumulated_gradient_lost", "0, 0, 0, 0.25"
+    )
 
 
 def one_f_one_b(clamp, blocking=True):
@@ -206,6 +212,5 @@ def one_f_one_b(clamp, blocking=True):
 @pytest.mark.parametrize("blocking", [True, False])
 def test_a_warm_up_longer_than_the_microbatch_count(blocking):
     assert one_f_one_b(True, blocking)
-    tally = "Rank 0 has started 2 sends to rank 1, which has started 1 receive"
-    phrase = tally if blocking else "rank 1 returned without it"
-    assert_lead(one_f_one_b(False, blocking), "deadlock", "has no partner", phrase)
+    facts = ["surplus_send", "2 sends", "1 receive"] if blocking else ["unmatched_p2p", (0,)]
+    assert_lead(one_f_one_b(False, blocking), "deadlock", *facts)

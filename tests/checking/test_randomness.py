@@ -23,19 +23,22 @@ def test_a_fresh_shard_is_told_only_what_its_numbers_show():
     torch.manual_seed(7)
     columns = {"reference": nn.Linear(16, 12), "output": Shard(-1)}
     sound = fresh(build=lambda: nn.Linear(16, 3), seed=lambda rank: rank, **columns)
-    assert_lead(sound, "untraced_parameter", "not the reference's. It looks newly initialised")
+    assert_lead(sound, "untraced_parameter", "weights_not_copied")
     report = fresh(build=lambda: nn.Linear(16, 3), seed=lambda rank: 0, **columns)
-    lead = assert_lead(report, "untraced_parameter", "shards are identical on ranks 0-3")
-    assert "wide" not in lead.message
+    lead = assert_lead(report, "untraced_parameter", "init_same_on_shards", (0, 1, 2, 3))
+    assert "√" not in lead.message
     report = fresh(nn.Linear(16, 10), lambda: nn.Linear(16, 2), lambda r: r, output=Shard(-1))
-    assert_lead(report, "untraced_parameter", "10 features of weight have become 8")
+    assert_lead(report, "untraced_parameter", "remainder_dropped", 10, 8)
 
 
 def test_a_row_shard_with_its_own_fan_in_and_replicas_with_their_own_seeds():
     torch.manual_seed(7)
     report = fresh(nn.Linear(16, 12), lambda: nn.Linear(4, 12), lambda r: r, input=Shard(-1))
-    assert_lead(report, "untraced_parameter", "times as wide", "about √4", "own fan-in")
-    assert report.findings[1].tensor == "0.bias" and "replicas differ" in report.findings[1].message
+    assert_lead(report, "untraced_parameter", "init_with_shard_fan_in", "√4")
+    assert (report.findings[1].tensor, report.findings[1].cause) == (
+        "0.bias",
+        "init_differs_on_replicas",
+    )
 
 
 def torchs(x, seed, p):
@@ -91,21 +94,23 @@ def test_two_streams_pass(on_backend):
 @pytest.mark.parametrize("drop", [torchs, by_hand])
 def test_one_stream_is_wrong_either_way(drop):
     report = with_dropout(shared(drop), shared(drop))
-    assert_lead(report, "identical_masks", "ranks 0-2 use the same mask", "number 1", "[4, 10, 4]")
+    assert_lead(report, "identical_masks", "dropout_same_on_shards", (0, 1, 2), 1, "[4, 10, 4]")
     report = with_dropout(own(drop), own(drop))
-    assert_lead(report, "replicas_differ", "copies of the output differ", "number 2")
+    assert_lead(report, "replicas_differ", "dropout_differs_on_replicas", "output", 2)
 
 
 def test_unusual_but_right_dropout_passes():
     assert with_dropout(shared(slice_of_a_whole_mask), shared(torchs))
     assert with_dropout(own(torchs), shared(torchs), before_sum=True)  # terms need one mask
     report = with_dropout(lambda x: F.dropout(x, 0.3), shared(torchs))
-    assert report and "its own seed" in report.notes[0]
+    assert report and "torch.manual_seed" in report.notes[0]
 
 
 def test_the_default_generator_cannot_serve_both_and_dropout_must_not_vanish():
-    assert_lead(with_dropout(nn.Dropout(0.3), nn.Dropout(0.3)), "identical_masks")
-    assert_lead(with_dropout(nn.Identity(), nn.Identity()), "wrong_output", "nothing is dropped")
+    assert_lead(
+        with_dropout(nn.Dropout(0.3), nn.Dropout(0.3)), "identical_masks", "dropout_same_on_shards"
+    )
+    assert_lead(with_dropout(nn.Identity(), nn.Identity()), "wrong_output", "dropout_missing")
 
 
 def test_dropout_inside_attention_is_seen():
@@ -123,4 +128,9 @@ def test_dropout_inside_attention_is_seen():
         )
 
     assert check(lambda rank: rank)
-    assert_lead(check(lambda rank: 0), "identical_masks", "scaled_dot_product_attention")
+    assert_lead(
+        check(lambda rank: 0),
+        "identical_masks",
+        "dropout_same_on_shards",
+        "scaled_dot_product_attention",
+    )

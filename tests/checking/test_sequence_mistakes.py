@@ -9,6 +9,7 @@ from torch.distributed.tensor import Partial, Shard
 
 import mplearn
 from mplearn.checking import Indexed
+from mplearn.checking.judging.error_patterns import UNEXPLAINED
 from mplearn.parallel import all_gather, gather_from_group, reduce_from_group, reduce_scatter
 from mplearn.parallel import split_to_group as split
 from mplearn.viz.html import report_html
@@ -80,8 +81,8 @@ def check(reference, shard, layout, example=X):
 def test_a_model_run_on_each_piece_alone(layout, strip, wrong):
     assert check(Causal(), gathering(layout), layout)
     report = check(Causal(), lambda full: full, layout)
-    assert_lead(report, "wrong_output", "each piece alone", "The first piece is right")
-    assert strip in repr(report) and f"wrong at tokens {wrong} of 12" in repr(report)
+    assert_lead(report, "wrong_output", "sequence_shards_run_alone")
+    assert strip in repr(report) and wrong in report.findings[0].tokens.caption()
     html = report_html(report)
     assert html.count(">✗</span>") == strip.count("x") and "rank 2</div>" in html
 
@@ -93,7 +94,7 @@ def test_a_wrapper_that_splits_its_input_itself():
 
     assert mplearn.compare(Block(), Wrapper, X, [3], after_backward=sum_gradients)
     report = mplearn.compare(Causal(), Wrapper, X[:, :11], [3])
-    assert_lead(report, "wrong_output", "each piece alone")
+    assert_lead(report, "wrong_output", "sequence_shards_run_alone")
     assert "|....|xxxx|xxx|" in repr(report)
 
 
@@ -102,16 +103,18 @@ def test_positions_numbered_after_the_split(positions):
     assert check(Causal(positions), gathering("contiguous"), "contiguous")
     restart = gathering("contiguous", lambda mine: mine - mine[0])
     report = check(Causal(positions), restart, "contiguous")
-    assert_lead(report, "wrong_output", "positions are numbered after the split", "from 0")
+    assert_lead(report, "wrong_output", "positions_restart")
     assert "|....|xxxx|xxxx|" in repr(report)
     in_blocks = gathering("zigzag", lambda mine: torch.arange(4) + 4 * dist.get_rank())
-    assert_lead(check(Causal(positions), in_blocks, "zigzag"), "wrong_output", "counts on from")
+    assert_lead(
+        check(Causal(positions), in_blocks, "zigzag"), "wrong_output", "assumes_contiguous_shards"
+    )
 
 
 def test_an_unknown_mistake_gets_its_pattern_and_no_name():
     odd = gathering("contiguous", lambda mine: mine + dist.get_rank())
-    lead = assert_lead(check(Causal("learned"), odd, "contiguous"), "wrong_output", "first piece")
-    assert "after the split" not in lead.message and "alone" not in lead.message
+    lead = assert_lead(check(Causal("learned"), odd, "contiguous"), "wrong_output", "unknown")
+    assert lead.tokens.first_piece_is_right() and UNEXPLAINED not in lead.advice
 
 
 class NextToken(nn.Module):
@@ -153,9 +156,9 @@ def test_labels_shifted_after_the_split(layout, strip):
 
     assert check("right")
     for report in (check("late"), check("late", True)):
-        assert_lead(report, "wrong_output", "labels are shifted after the split")
+        assert_lead(report, "wrong_output", "labels_shifted_after_split")
         assert strip in repr(report)
-    assert_lead(check("right", True), "reweighted_loss", "averaged per rank")
+    assert_lead(check("right", True), "reweighted_loss", "mean_of_rank_means")
 
 
 def test_a_scalar_loss_shows_the_seams_in_its_inputs_gradient():
@@ -164,8 +167,12 @@ def test_a_scalar_loss_shows_the_seams_in_its_inputs_gradient():
             return (super().forward(x[:, :-1]) - x[:, 1:].detach()).square().mean()
 
     report = mplearn.compare(Forecast(6, 6), lambda f: f, X, [3], Shard(1), Partial("avg"))
-    assert_lead(report, "wrong_output", "beside a seam", "shifted after the split")
-    assert "|...x|...x|....|" in repr(report) and "apart from a factor" in repr(report)
+    assert_lead(report, "wrong_output", "sequence_shards_run_alone")
+    assert (
+        "|...x|...x|....|" in repr(report)
+        and report.shown_tokens()[1].but_for_a_factor
+        and report.shown_tokens()[1].only_at_seams()
+    )
 
 
 def test_a_long_sequence_fits_a_line():
@@ -192,7 +199,7 @@ def test_a_norms_gradient_is_not_summed():
 
     assert check(sum_replicas)
     report = check(lambda block: dist.all_reduce(block.b2.grad))
-    assert_lead(report, "partial_gradient", "the 3 add up to it", "its own tokens", "`norm.")
+    assert_lead(report, "partial_gradient", "replicated_gradient_not_summed", "`norm.")
 
 
 def shift(*tensors):
@@ -254,9 +261,9 @@ def test_ring_attentions_backward(causal, layout):
         )
 
     assert check(None)
-    everything = "Forward is right, but dQ, dK and dV are wrong"
-    assert_lead(check("keys"), "wrong_gradient", everything, "local keys and values at every step")
-    assert_lead(check("one block"), "wrong_gradient", everything, "only the rank's local keys")
-    assert_lead(check("softmax"), "wrong_gradient", everything, "local softmax statistics")
-    assert_lead(check("stay"), "wrong_gradient", "dK and dV stay on the rank")
-    assert "local" not in assert_lead(check("other"), "wrong_gradient", "dQ is wrong").message
+    everything = "dQ, dK and dV"
+    assert_lead(check("keys"), "wrong_gradient", "ring_backward_local_kv", everything)
+    assert_lead(check("one block"), "wrong_gradient", "ring_backward_skips_blocks", everything)
+    assert_lead(check("softmax"), "wrong_gradient", "ring_backward_local_softmax", everything)
+    assert_lead(check("stay"), "wrong_gradient", "ring_kv_gradients_not_returned")
+    assert "dK" not in assert_lead(check("other"), "wrong_gradient", "unknown", "dQ").message

@@ -9,6 +9,7 @@ from torch.distributed.tensor import Partial, Shard
 import mplearn
 from mplearn.checking import Budget
 from tests.checking.handwritten import Block, SplitBlock, assert_lead, randn, sum_gradients
+from tests.support import one_line
 
 X = randn(6, 6)
 
@@ -52,29 +53,29 @@ def test_clipping_by_the_global_norm_passes(on_backend):
 def test_the_step_has_a_budget_of_its_own():
     assert clipped(clip(), budget=lambda n: Budget(step_calls=1, backward_calls=1))
     report = clipped(clip(), budget=lambda n: Budget(step_bytes=0))
-    assert_lead(report, "too_much_communication", tensor="sent step")
+    assert_lead(report, "too_much_communication", "unknown", tensor="sent step")
 
 
 def test_a_local_norm_lets_replicas_drift():
     report = mplearn.compare(Block(), SplitBlock, X, [3], optimizer=sgd, before_step=plain_clip)
-    assert_lead(report, "scaled_gradient", "local norm", "on rank 2", tensor="clipped gradients")
+    assert_lead(report, "scaled_gradient", "clip_local_norm", "rank 2", tensor="clipped gradients")
     assert [f.kind for f in report.findings[1:]] == ["wrong_update", "replicas_differ"]
 
 
 @pytest.mark.parametrize("optimizer", [sgd, adam])  # Adam's weights hide the factor
 @pytest.mark.parametrize(
-    ("mistake", "phrase"),
+    ("mistake", "expected"),
     [
-        (clip(replicas=3), "counted 3 times"),
-        (clip(replicas=0), "Replicated parameters are left out of the norm"),
-        (clip(scale_replicas=False), "replicated parameters are left out of the clip: norm.weight"),
-        (clip(finish=lambda squares: squares), "the root is missing"),
-        (clip(limit=0.5), "With the same limit, that implies a norm of"),
-        (lambda module: None, "not clipped"),
+        (clip(replicas=3), ["clip_norm_repeats_replicas", 3]),
+        (clip(replicas=0), ["clip_norm_omits_replicas"]),
+        (clip(scale_replicas=False), ["clip_omits_parameters", "replicated", "norm.weight"]),
+        (clip(finish=lambda squares: squares), ["clip_squared_norm"]),
+        (clip(limit=0.5), ["wrong_scale"]),
+        (lambda module: None, ["clip_missing"]),
     ],
 )
-def test_a_wrong_norm_is_named(mistake, phrase, optimizer):
-    assert_lead(clipped(mistake, optimizer), "scaled_gradient", phrase)
+def test_a_wrong_norm_is_named(mistake, expected, optimizer):
+    assert_lead(clipped(mistake, optimizer), "scaled_gradient", *expected)
 
 
 def test_the_norms_that_are_quoted_are_the_real_ones():
@@ -83,15 +84,17 @@ def test_the_norms_that_are_quoted_are_the_real_ones():
     options = {"optimizer": sgd, "before_step": clip(replicas=3)}
     options["reference_before_step"] = lambda module: norms.append(plain_clip(module))
     report = mplearn.compare(Block(), SplitBlock, X, [3], **options)
-    assert_lead(report, "scaled_gradient", f"the true one is {norms[0]:.4g}")
+    assert_lead(report, "scaled_gradient", "clip_norm_repeats_replicas", f"{norms[0]:.4g}")
     limit = 1.01 * float(norms[0])  # so that only the ranks clip
     torch.manual_seed(1)
-    assert_lead(clipped(clip(3, limit), limit=limit), "scaled_gradient", "not by 1.", "3 times")
+    assert_lead(
+        clipped(clip(3, limit), limit=limit), "scaled_gradient", "clip_norm_repeats_replicas", 1, 3
+    )
 
 
 def test_a_clip_that_never_bites_is_noted():
     report = clipped(clip(replicas=3, limit=1e9), limit=1e9)
-    assert report and "never bit" in report.notes[0] and "never bit" in repr(report)
+    assert report and len(report.notes) == 1 and report.notes[0] in one_line(repr(report))
 
 
 def test_adam_may_amplify_the_rounding_in_a_zero_gradient():
@@ -142,11 +145,11 @@ def sharded(mistake):
 
 def test_a_sharded_optimizer_may_sum_the_gradients_itself():
     assert sharded(None)
-    assert_lead(sharded("no gather"), "stale_parameter", "updated on another rank")
-    assert_lead(sharded("no state"), "wrong_update", "after 2 steps", "momentum")
-    assert_lead(sharded("mean"), "wrong_update", "0.3333 times as far")
+    assert_lead(sharded("no gather"), "stale_parameter", "update_not_gathered")
+    assert_lead(sharded("no state"), "wrong_update", "optimizer_state_reset", 2)
+    assert_lead(sharded("mean"), "wrong_update", "wrong_scale", 0.3333)
     report = mplearn.compare(Block(), lambda full: full, X, [3], Shard(0), Shard(0), optimizer=adam)
-    assert_lead(report, "partial_gradient")
+    assert_lead(report, "partial_gradient", "replicated_gradient_not_summed")
     assert report.findings[-1].kind == "replicas_differ"
 
 
@@ -161,7 +164,7 @@ def test_forward_on_stale_weights_is_wrong_at_step_two():
 
     assert mplearn.compare(nn.Linear(6, 4, bias=False), Cached, X, [2], optimizer=sgd, steps=1)
     report = mplearn.compare(nn.Linear(6, 4, bias=False), Cached, X, [2], optimizer=sgd)
-    assert_lead(report, "stale_parameter", "step 1's again", tensor="output, step 2")
+    assert_lead(report, "stale_parameter", "stale_weights_in_forward", tensor="output, step 2")
 
 
 def test_a_partial_output_gets_each_steps_own_gradient():

@@ -71,7 +71,7 @@ class SplitFused(nn.Module):
 def test_a_fused_matrix_cut_as_one_block(reference, ranks, holds):
     assert mplearn.compare(reference, lambda full: SplitFused(full, False), X, [ranks])
     report = mplearn.compare(reference, lambda full: SplitFused(full, True), X, [ranks])
-    assert_lead(report, "wrong_slice", f"into.weight is cut as one block: rank 0 holds {holds}.")
+    assert_lead(report, "wrong_slice", "fused_matrix_cut_as_block", "into.weight", f"{holds}.")
 
 
 def test_one_fused_matrix_in_a_stack():
@@ -79,7 +79,7 @@ def test_one_fused_matrix_in_a_stack():
         return nn.Sequential(*(SplitFused(layer, i == 1) for i, layer in enumerate(full)))
 
     report = mplearn.compare(nn.Sequential(*(Fused((1, 1, 1)) for _ in "123")), shard, X, [3])
-    assert_lead(report, "wrong_slice", "1.into.weight is cut as one block")
+    assert_lead(report, "wrong_slice", "fused_matrix_cut_as_block", "1.into.weight")
 
 
 def test_a_matrix_interleaved_by_head_may_be_cut_as_a_block():
@@ -88,9 +88,9 @@ def test_a_matrix_interleaved_by_head_may_be_cut_as_a_block():
         return mplearn.compare(reference, lambda full: SplitFused(full, *options), X, [3])
 
     assert check(True)
-    assert_lead(check(True, in_sections), "wrong_slice", "interleaved")
-    assert_lead(check(False), "wrong_slice", "interleaved")
-    assert "fused" not in assert_lead(check(True, None, 1), "wrong_output").message
+    assert_lead(check(True, in_sections), "wrong_slice", "fused_matrix_wrong_layout", "interleaved")
+    assert_lead(check(False), "wrong_slice", "fused_matrix_wrong_layout", "interleaved")
+    assert "into.weight" not in assert_lead(check(True, None, 1), "wrong_output", "unknown").message
 
 
 def test_a_block_is_not_blamed_for_another_mistake():
@@ -104,9 +104,9 @@ def test_a_block_is_not_blamed_for_another_mistake():
 
     assert mplearn.compare(Fused((1, 1)), lambda full: gathered(full, 0), X, [2])
     report = mplearn.compare(Fused((1, 1)), lambda full: gathered(full, 1), X, [2])
-    assert "fused" not in assert_lead(report, "wrong_output").message
+    assert "into.weight" not in assert_lead(report, "wrong_output", "unknown").message
     report = mplearn.compare(Fused((1, 1)), lambda full: SplitFused(full, True, None, 1), X, [2])
-    assert_lead(report, "wrong_output", "does not explain all", "rank 0 holds all of gate")
+    assert_lead(report, "wrong_output", "unknown", "into.weight", "all of gate")
 
 
 class Head(nn.Linear):
@@ -135,22 +135,20 @@ class SplitHead(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("local", "phrases"),
+    ("local", "cause"),
     [
-        (
-            "mean",
-            ["report different losses", "label smoothing's mean is over the local vocabulary"],
-        ),
-        ("sum", ["report different losses", "softmax's sum is over the local vocabulary"]),
-        ("maximum", ["softmax's maximum is over the local vocabulary"]),
-        ("other", ["report different losses", "own shard alone"]),
+        ("mean", "local_label_smoothing"),
+        ("sum", "local_softmax_sum"),
+        ("maximum", "local_softmax_max"),
+        ("other", "local_result"),
     ],
 )
-def test_a_statistic_over_the_local_vocabulary(local, phrases):
+def test_a_statistic_over_the_local_vocabulary(local, cause):
     example = X, torch.tensor([0, 10, 3, -100, 7, 5, 5, 1, 9, 2])
     assert mplearn.compare(Head(6, 11), lambda full: SplitHead(full, None), example, [3])
     report = mplearn.compare(Head(6, 11), lambda full: SplitHead(full, local), example, [3])
-    assert_lead(report, "wrong_output", *phrases)
+    assert_lead(report, "wrong_output", cause)
+    assert ("rank 2" in report.findings[0].evidence) == (local != "maximum")  # each rank's loss
 
 
 def stack(faulty, **mistake):
@@ -163,8 +161,18 @@ def stack(faulty, **mistake):
 
 def test_an_unsummed_input_gradient_in_a_residual_stack():
     assert stack([])
-    assert_lead(stack([2], enter=unchanged), "partial_gradient", "own piece of `2.up.weight`:")
-    assert_lead(stack(range(5), enter=unchanged), "partial_gradient", "piece of `4.up.weight`:")
+    assert_lead(
+        stack([2], enter=unchanged),
+        "partial_gradient",
+        "input_gradient_not_summed",
+        "`2.up.weight`:",
+    )
+    assert_lead(
+        stack(range(5), enter=unchanged),
+        "partial_gradient",
+        "input_gradient_not_summed",
+        "`4.up.weight`:",
+    )
 
 
 class Separate(nn.Module):
@@ -192,9 +200,11 @@ def test_an_unsummed_input_gradient_that_does_not_add_up():
         return mplearn.compare(Separate(), shard, X, [3])
 
     assert check(copy_to_group)
-    assert_lead(check(unchanged), "partial_gradient", "through q, k and v are not summed")
+    assert_lead(
+        check(unchanged), "partial_gradient", "input_gradient_not_summed", "`q`, `k` and `v`"
+    )
     doubled = check(lambda x: 2 * x - x.detach())
-    assert "own piece" not in assert_lead(doubled, "wrong_gradient", "same on every rank").message
+    assert_lead(doubled, "wrong_gradient", "unknown", "every rank")  # the replicas disagree
 
 
 @pytest.mark.filterwarnings("ignore:.*an autograd kernel was not registered")
@@ -215,7 +225,7 @@ def test_a_raw_collective_in_forward():
 
     assert stack(range(5), leave=raw_sum)  # harmless here: the right backward is the identity
     report = mplearn.compare(nn.Sequential(nn.Linear(6, 9), nn.Linear(9, 2)), raw_gather, X, [3])
-    assert_lead(report, "missing_gradient", "plain `torch.distributed` call")
+    assert_lead(report, "missing_gradient", "detached_graph")
 
 
 def test_a_frozen_parameter_must_stay_frozen():
@@ -223,4 +233,4 @@ def test_a_frozen_parameter_must_stay_frozen():
     reference.up.weight.requires_grad_(False)
     assert mplearn.compare(reference, SplitBlock, X, [3])
     report = mplearn.compare(reference, lambda full: SplitBlock(full).requires_grad_(), X, [3])
-    assert_lead(report, "wrong_gradient", "frozen in the reference", tensor="up.weight")
+    assert_lead(report, "wrong_gradient", "frozen_parameter_trains", tensor="up.weight")

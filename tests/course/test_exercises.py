@@ -7,17 +7,22 @@ from collections import Counter
 import pytest
 
 import mplearn
-from mplearn.course.exercises import EXERCISES
+from mplearn.course import checks
+from mplearn.course.advice import advised
+from mplearn.course.catalogue import LESSON_OF
+from mplearn.course.exercises import EXERCISES, off_limits
+from tests.checking.handwritten import assert_finding
 from tests.course import answers
 from tests.course.answers.column_and_row import ColumnCutForTheWorld
 from tests.course.answers.ranks_and_collectives import transfers_without_the_group
+from tests.support import one_line
 
 MODULES = [
     importlib.import_module(f"{answers.__name__}.{module.name}")
     for module in pkgutil.iter_modules(answers.__path__)
 ]
 CORRECT = [(id, answer) for m in MODULES for id, some in m.CORRECT.items() for answer in some]
-WRONG = [(id, *wrong) for m in MODULES for id, some in m.WRONG.items() for wrong in some]
+WRONG = [(id, answer, rest) for m in MODULES for id in m.WRONG for answer, *rest in m.WRONG[id]]
 
 
 def cases(answers, always):
@@ -43,26 +48,51 @@ def test_another_right_answer_passes(exercise_id, answer):
     assert mplearn.check(exercise_id, answer).status == "passed"
 
 
-@pytest.mark.parametrize(("exercise_id", "answer", "kind", "phrase"), [*cases(WRONG, 3)], ids=name)
-def test_a_wrong_answer_is_diagnosed(exercise_id, answer, kind, phrase):
+@pytest.fixture
+def general(monkeypatch):
+    """The leading findings as they were before the exercises gave their own advice."""
+    leads = []
+
+    def noting(report, advisers):
+        leads.append(report.findings[0])
+        return advised(report, advisers)
+
+    monkeypatch.setattr(checks, "advised", noting)
+    return leads
+
+
+def lead_of(exercise_id, answer):
     with pytest.raises(mplearn.CheckFailed) as failure:
         mplearn.check(exercise_id, answer)
-    lead = failure.value.report.findings[0]
-    assert lead.kind == kind
-    assert phrase in " ".join(lead.message.split())
+    return failure.value.report.findings[0]
+
+
+@pytest.mark.parametrize(("exercise_id", "answer", "expected"), [*cases(WRONG, 3)], ids=name)
+def test_a_wrong_answer_is_diagnosed(exercise_id, answer, expected, general):
+    lead = lead_of(exercise_id, answer)
+    assert_finding(lead, *(fact for fact in expected if fact != answers.ADVISED))
+    if answers.ADVISED in expected:
+        assert lead.advice != general[0].advice
 
 
 @pytest.mark.parametrize(
     ("exercise_id", "answer", "guess"),
     [
         ("repair_ring_shift", transfers_without_the_group, "barrier"),
-        ("conv1d_column", ColumnCutForTheWorld, "F.linear expects"),
+        ("conv1d_column", ColumnCutForTheWorld, "[out, in]"),
     ],
     ids=name,
 )
 def test_a_forgotten_group_gets_no_misleading_guess(exercise_id, answer, guess):
-    with pytest.raises(mplearn.CheckFailed) as failure:
-        mplearn.check(exercise_id, answer)
-    advice = failure.value.report.advice()
-    assert advice.startswith("Only the subgroup fails")
-    assert guess not in advice
+    lead = lead_of(exercise_id, answer)
+    assert lead.cause == "assumes_default_group" and guess not in one_line(lead.advice)
+
+
+def test_the_exercises_are_those_of_the_catalogue():
+    assert list(EXERCISES) == list(LESSON_OF)
+
+
+def test_all_that_is_off_limits_exists():
+    lists = (names for name, names in vars(off_limits).items() if name.isupper() and name[0] != "_")
+    for name in {name for names in lists for name in names}:
+        assert pkgutil.resolve_name(name)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from mplearn.parallel import shard_sizes, take_shard
+from tests.course.answers import ADVISED
 
 
 def all_groups(sizes, axes):
@@ -190,32 +191,32 @@ CORRECT = {
 }
 WRONG = {
     "build_groups": [
-        (creates_only_its_own, "mismatch", "new_group"),
-        (returns_the_last_group, "wrong_output", "a placeholder"),
-        (first_axis_fastest, "wrong_output", "in the order ('tp', 'dp')"),
-        (ranks_with_my_coordinate, "wrong_output", "is the opposite"),
-        (only_one_axis, "wrong_output", "just one of these axes"),
-        (returns_the_members, "interface", "process group, not [0, 2, 4]"),
-        (asks_a_device_mesh, "off_limits", "device_mesh"),
+        (creates_only_its_own, "mismatch", "group_members_mismatch", "new_group"),
+        (returns_the_last_group, "wrong_output", "group_excludes_rank"),
+        (first_axis_fastest, "wrong_output", "mesh_axis_order", "('tp', 'dp')"),
+        (ranks_with_my_coordinate, "wrong_output", "group_along_other_axes"),
+        (only_one_axis, "wrong_output", "group_omits_an_axis"),
+        (returns_the_members, "interface", "wrong_return_type", "[0, 2, 4]"),
+        (asks_a_device_mesh, "off_limits", "calls_finished_code", "device_mesh"),
     ],
     "shard_data": [
-        (sharded_by_world_rank, "wrong_slice", "sharded by world rank"),
-        (assumes_the_order_of_the_axes, "wrong_slice", "are in one pp group"),
-        (same_for_every_replica, "wrong_slice", "Every replica has the same"),
-        (drops_the_remainder, "wrong_slice", "Some are left out"),
-        (chunks_the_batch, "wrong_slice", "[5, 5, 3] sequences"),
-        (starts_from_the_beginning, "wrong_slice", "a resumed run"),
-        (moves_on_by_its_own_share, "wrong_slice", "how you move on"),
-        (reads_the_whole_batch, "too_much_memory", "reads 39 sequences (budget 15)"),
-        (splits_then_shifts, "wrong_output", "split first and shifted afterwards"),
-        (returns_one_batch, "interface", "Write a generator"),
+        (sharded_by_world_rank, "wrong_slice", "data_sharded_by_global_rank"),
+        (assumes_the_order_of_the_axes, "wrong_slice", "data_differs_within_replica", "pp"),
+        (same_for_every_replica, "wrong_slice", "data_not_sharded"),
+        (drops_the_remainder, "wrong_slice", "remainder_dropped"),
+        (chunks_the_batch, "wrong_slice", "data_shards_unbalanced", "[5, 5, 3]"),
+        (starts_from_the_beginning, "wrong_slice", "data_position_ignored"),
+        (moves_on_by_its_own_share, "wrong_slice", "data_position_wrong_stride"),
+        (reads_the_whole_batch, "too_much_memory", "reads_more_than_its_shard", 39, 15),
+        (splits_then_shifts, "wrong_output", "labels_shifted_after_split"),
+        (returns_one_batch, "interface", "wrong_return_type"),
     ],
     "reshard_checkpoint": [
-        (keys_numbered_within_the_stage, "wrong_slice", "numbered within the stage"),
-        (assumes_equal_stages, "wrong_slice", "The stages have [2, 2, 1] layers"),
-        (assumes_equal_shards, "wrong_slice", "rows from 6 on, not 8"),
-        (reads_only_the_first_box, "wrong_output", "not loaded"),
-        (assembles_whole_tensors, "too_much_memory", "index the box with just that"),
-        (indexes_a_box_as_the_whole, "exception", "three addresses"),
+        (keys_numbered_within_the_stage, "wrong_slice", "layers_numbered_per_stage"),
+        (assumes_equal_stages, "wrong_slice", "assumes_equal_shards", "[2, 2, 1]"),
+        (assumes_equal_shards, "wrong_slice", "assumes_equal_shards", 6, 8),
+        (reads_only_the_first_box, "wrong_output", "shard_partly_loaded"),
+        (assembles_whole_tensors, "too_much_memory", "reads_more_than_its_shard"),
+        (indexes_a_box_as_the_whole, "exception", "unknown", ADVISED),
     ],
 }

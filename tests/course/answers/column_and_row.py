@@ -17,6 +17,7 @@ from mplearn.parallel import (
     split_to_group,
     take_shard,
 )
+from tests.course.answers import ADVISED
 
 
 def piece(whole, dim, group):
@@ -251,36 +252,41 @@ CORRECT = {
 
 WRONG = {
     "conv1d_column": [
-        (ColumnWithoutCopy, "partial_gradient", "sum the terms in backward"),
-        (ColumnThatGathers, "wrong_output", "wrong shape"),
-        (ColumnThatForgetsTheGroup, "deadlock", "Pass `group=group`"),
-        (ColumnCutForTheWorld, "exception", "`take_shard`, `get_rank` or `get_world_size` without"),
-        (ColumnCutLikeLinear, "exception", "weight is [in, out]"),
-        (ColumnThatKeepsEverything, "too_much_memory", "only its share"),
-        (library_column, "off_limits", "Write it yourself"),
+        (ColumnWithoutCopy, "partial_gradient", "input_gradient_not_summed"),
+        (ColumnThatGathers, "wrong_output", "wrong_shape"),
+        (ColumnThatForgetsTheGroup, "deadlock", "assumes_default_group", "group=group", ADVISED),
+        (ColumnCutForTheWorld, "exception", "assumes_default_group"),
+        (ColumnCutLikeLinear, "exception", "unknown", ADVISED),
+        (ColumnThatKeepsEverything, "too_much_memory", "holds_more_than_its_shard"),
+        (library_column, "off_limits", "calls_finished_code"),
     ],
     "conv1d_row": [
-        (RowWithBiasInEveryTerm, "repeated_term", "bias counted 3 times"),
-        (RowWithoutSum, "wrong_output", "Sum the terms over the ranks"),
-        (RowThatSumsBothWays, "scaled_gradient", "3 times too large"),
-        (RowThatCopiesItsPiece, "mismatch", "Pieces are not terms"),
-        (RowThatGathersItsInput, "too_much_memory", "only its share"),
-        (library_row, "off_limits", "Write it yourself"),
+        (RowWithBiasInEveryTerm, "repeated_term", "bias_added_on_every_rank", 3),
+        (RowWithoutSum, "wrong_output", "output_not_summed"),
+        (RowThatSumsBothWays, "scaled_gradient", "extra_all_reduce"),
+        (RowThatCopiesItsPiece, "mismatch", "shards_all_reduced"),
+        (RowThatGathersItsInput, "too_much_memory", "holds_more_than_its_shard"),
+        (library_row, "off_limits", "calls_finished_code"),
     ],
     "gated_mlp": [
-        (GatedWithTwoCopies, "too_much_communication", "Can the parts be added first?"),
-        (GatedWithoutCopy, "partial_gradient", "sum the terms in backward"),
-        (GatedWithOneBranchCopied, "wrong_gradient", "both gate and up"),
-        (GatedWithBiasInEveryTerm, "repeated_term", "down.bias counted 3 times"),
-        (GatedThatGathersTheHidden, "too_much_memory", "Which way must down be split"),
-        (not_sharded, "too_much_memory", "only its share"),
+        (GatedWithTwoCopies, "too_much_communication", "all_reduce_per_branch"),
+        (GatedWithoutCopy, "partial_gradient", "input_gradient_not_summed"),
+        (GatedWithOneBranchCopied, "wrong_gradient", "input_gradient_not_summed", ADVISED),
+        (GatedWithBiasInEveryTerm, "repeated_term", "bias_added_on_every_rank", "down.bias", 3),
+        (GatedThatGathersTheHidden, "too_much_memory", "needless_all_gather"),
+        (not_sharded, "too_much_memory", "holds_more_than_its_shard"),
     ],
     "repair_bias": [
-        (BiasStillInEveryTerm, "repeated_term", "2.bias counted 3 times"),
-        (BiasDividedByRanks, "scaled_gradient", "3 times too small"),
-        (BiasDividedByRanks, "scaled_gradient", "mends the output, not the gradient"),
-        (BiasUsedOnlyByOneRank, "missing_gradient", "a copy that they never use"),
-        (BiasSummedInTwoSteps, "too_much_communication", "reduce_scatter"),
-        (library_mlp, "off_limits", "Write it yourself"),
+        (BiasStillInEveryTerm, "repeated_term", "bias_added_on_every_rank", "2.bias", 3),
+        (BiasDividedByRanks, "scaled_gradient", "parameter_divided_by_ranks", 3),
+        (BiasUsedOnlyByOneRank, "missing_gradient", "bias_added_on_one_rank"),
+        (
+            BiasSummedInTwoSteps,
+            "too_much_communication",
+            "unknown",
+            "sent forward",
+            "reduce_scatter",
+        ),
+        (library_mlp, "off_limits", "calls_finished_code"),
     ],
 }

@@ -17,6 +17,7 @@ from mplearn.parallel import (
     take_shard,
 )
 from mplearn.parallel.data import DataParallel
+from tests.course.answers import ADVISED
 
 
 def count(targets):
@@ -242,30 +243,30 @@ CORRECT = {
 
 WRONG = {
     "mean_over_replicas": [
-        (mean_of_the_ranks_means, "reweighted_loss", "averaged per rank"),
-        (mean_of_the_microbatches_means, "reweighted_loss", "averaged per microbatch"),
-        (returns_its_own_term, "wrong_output", "sum the ranks' weighted terms"),
-        (one_call_a_parameter, "too_much_communication", "all in one bucket"),
-        (mean_of_nothing, "wrong_output", "0/0"),
-        (no_gradient_to_send, "exception", "contribute zeros"),
-        (library_sum, "off_limits", "Write it yourself"),
+        (mean_of_the_ranks_means, "reweighted_loss", "mean_of_rank_means"),
+        (mean_of_the_microbatches_means, "reweighted_loss", "mean_of_microbatch_means"),
+        (returns_its_own_term, "wrong_output", "output_not_summed", ADVISED),
+        (one_call_a_parameter, "too_much_communication", "too_many_calls", ADVISED),
+        (mean_of_nothing, "wrong_output", "mean_of_no_tokens"),
+        (no_gradient_to_send, "exception", "missing_gradient_not_zero_filled"),
+        (library_sum, "off_limits", "calls_finished_code"),
     ],
     "sharded_optimizer": [
-        (NeverGathers, "stale_parameter", "gather the updated pieces"),
-        (GathersIntoACopy, "stale_parameter", "not written back"),
-        (Averages, "wrong_update", "summed, not averaged"),
-        (SlicesItsOwnGradient, "wrong_update", "Nothing sums the gradients"),
-        (AllReducesFirst, "too_much_communication", "only its own piece"),
-        (ForgetsItsState, "wrong_update", "must last from one step to the next"),
-        (ClearsOnlyThePiece, "interface", "still have their gradients"),
-        (KeepsAllTheState, "too_much_memory", "only this rank's piece"),
+        (NeverGathers, "stale_parameter", "update_not_gathered"),
+        (GathersIntoACopy, "stale_parameter", "update_not_applied"),
+        (Averages, "wrong_update", "mean_instead_of_sum"),
+        (SlicesItsOwnGradient, "wrong_update", "gradient_not_summed"),
+        (AllReducesFirst, "too_much_communication", "unknown", "sent step", ADVISED),
+        (ForgetsItsState, "wrong_update", "optimizer_state_reset"),
+        (ClearsOnlyThePiece, "interface", "gradients_not_cleared"),
+        (KeepsAllTheState, "too_much_memory", "holds_more_than_its_shard"),
     ],
     "zero3_linear": [
-        (KeepsWhatItGathers, "too_much_memory", "gather again in backward"),
-        (KeepsTheRowsThatItGathers, "too_much_memory", "gather again in backward"),
-        (KeepsItsOwnTerm, "wrong_gradient", "partial to sharded"),
-        (AllReducesTheGradient, "too_much_memory", "Half of that call"),
-        (GathersOnce, "stale_parameter", "not renewed"),
-        (AveragesTheGradient, "scaled_gradient", "3 times too small"),
+        (KeepsWhatItGathers, "too_much_memory", "too_much_saved_for_backward", ADVISED),
+        (KeepsTheRowsThatItGathers, "too_much_memory", "too_much_saved_for_backward", ADVISED),
+        (KeepsItsOwnTerm, "wrong_gradient", "gradient_not_summed"),
+        (AllReducesTheGradient, "too_much_memory", "all_reduce_instead_of_reduce_scatter"),
+        (GathersOnce, "stale_parameter", "stale_weights_in_forward"),
+        (AveragesTheGradient, "scaled_gradient", "mean_instead_of_sum"),
     ],
 }

@@ -12,6 +12,7 @@ from mplearn.parallel import (
     shard_sizes,
     take_shard,
 )
+from tests.course.answers import ADVISED
 
 
 def means_for(op):
@@ -204,30 +205,35 @@ CORRECT = {
 
 WRONG = {
     "clinic_1": [
-        (means_for(dist.ReduceOp.MIN), "wrong_output", "last batches are left out"),
-        (mean_of_means, "wrong_output", "mean of the ranks' own means"),
-        (a_barrier_for_each_batch, "deadlock", "rank 1 returned"),
+        (means_for(dist.ReduceOp.MIN), "wrong_output", "remainder_dropped"),
+        (mean_of_means, "wrong_output", "mean_of_rank_means"),
+        (a_barrier_for_each_batch, "deadlock", "missing_collective", 1),
     ],
     "clinic_2": [
-        (divided_after_the_loop, "hazard", "wait()"),
-        (never_divided, "wrong_output", "3 times too large"),
+        (divided_after_the_loop, "hazard", "used_before_wait"),
+        (never_divided, "wrong_output", "sum_instead_of_mean"),
     ],
     "clinic_3": [
-        (gather_with(first_piece), "wrong_slice", "belong to rank 0"),
-        (gather_with(summed_piece), "scaled_gradient", "3 times too large"),
-        (library_gather, "off_limits", "Write it yourself"),
+        (gather_with(first_piece), "wrong_slice", "wrong_shard", 0),
+        (gather_with(summed_piece), "scaled_gradient", "extra_all_reduce"),
+        (library_gather, "off_limits", "calls_finished_code"),
     ],
     "clinic_4": [
-        (StillOneBlock, "wrong_slice", "one block"),
-        (GathersTheBlocks, "too_much_communication", "all_gather"),
+        (StillOneBlock, "wrong_slice", "fused_matrix_cut_as_block"),
+        (GathersTheBlocks, "too_much_communication", "unknown", "sent forward", "all_gather"),
     ],
     "clinic_5": [
-        (loading_from(lambda counts, rank: 0), "unowned_parameter", "checkpoint collide"),
-        (loading_from(lambda counts, r: r * counts[r]), "unowned_parameter", "differ in length"),
+        (loading_from(lambda counts, rank: 0), "unowned_parameter", "layers_numbered_per_stage"),
+        (
+            loading_from(lambda counts, r: r * counts[r]),
+            "unowned_parameter",
+            "missing_parameter",
+            ADVISED,
+        ),
     ],
     "clinic_6": [
-        (FromTheFirstWeights, "stale_parameter", "earlier steps are lost"),
-        (ForgetsItsVelocity, "wrong_update", "momentum"),
-        (NotSharded, "off_limits", "reduce_scatter, all_gather"),
+        (FromTheFirstWeights, "stale_parameter", "stale_master_weights"),
+        (ForgetsItsVelocity, "wrong_update", "optimizer_state_reset"),
+        (NotSharded, "off_limits", "call_not_allowed", "reduce_scatter, all_gather"),
     ],
 }

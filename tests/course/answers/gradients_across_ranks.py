@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from mplearn import parallel
+from tests.course.answers import ADVISED
 
 
 def function(forward, backward):
@@ -153,46 +154,51 @@ OVER = "too_much_communication"
 
 WRONG = {
     "copy_to_group": [
-        (function(identity, identity), "partial_gradient", "the 3 add up to it"),
-        (function(identity, average), "scaled_gradient", "3 times too small"),
-        (function(identity, add_up_in_place), "interface", "overwrote the gradient"),
-        (function(identity, add_up_a_plain_clone), "hazard", "contiguous"),
-        (function(identity, add_up_over_the_world), "deadlock", "all_reduce"),
-        (function(identity, add_up_by_gathering), OVER, "In backward you call"),
-        (ForgetsNone, "exception", "incorrect number of gradients"),
-        (parallel.copy_to_group, "off_limits", "Write it yourself"),
+        (function(identity, identity), "partial_gradient", "input_gradient_not_summed", 3),
+        (function(identity, average), "scaled_gradient", "mean_instead_of_sum"),
+        (function(identity, add_up_in_place), "interface", "gradient_overwritten"),
+        (function(identity, add_up_a_plain_clone), "hazard", "not_contiguous"),
+        (
+            function(identity, add_up_over_the_world),
+            "deadlock",
+            "assumes_default_group",
+            "all_reduce",
+            ADVISED,
+        ),
+        (function(identity, add_up_by_gathering), OVER, "unknown", "sent backward"),
+        (ForgetsNone, "exception", "unknown", "RuntimeError"),
+        (parallel.copy_to_group, "off_limits", "calls_finished_code"),
     ],
     "reduce_from_group": [
-        (function(add_up, add_up), "scaled_gradient", "already whole"),
-        (function(add_up, average), OVER, "In backward you call"),
-        (function(add_up_in_place, identity), "changed_input", "overwritten"),
-        (function(identity, identity), "wrong_output", "must sum the terms"),
-        (parallel.reduce_from_group, "off_limits", "Write it yourself"),
+        (function(add_up, add_up), "scaled_gradient", "extra_all_reduce", ADVISED),
+        (function(add_up, average), OVER, "unknown", "sent backward"),
+        (function(add_up_in_place, identity), "changed_input", "input_overwritten"),
+        (function(identity, identity), "wrong_output", "output_not_summed"),
+        (parallel.reduce_from_group, "off_limits", "calls_finished_code"),
     ],
     "split_to_group": [
-        (function(keep_piece, pad), "partial_gradient", "join them"),
-        (function(keep_piece_by_world_rank, join), "wrong_slice", "dist.get_rank(group)"),
-        (function(keep_piece_by_world_rank, join), "wrong_slice", "Only the subgroup fails"),
-        (function(keep_piece, pad_and_add_up), OVER, "In backward you call"),
-        (borrowed, "off_limits", "Write it yourself"),
+        (function(keep_piece, pad), "partial_gradient", "gradient_not_gathered"),
+        (function(keep_piece_by_world_rank, join), "wrong_slice", "assumes_default_group"),
+        (function(keep_piece, pad_and_add_up), OVER, "unknown", "sent backward"),
+        (borrowed, "off_limits", "calls_finished_code"),
     ],
     "gather_from_group": [
-        (function(join, add_and_cut), "scaled_gradient", "already whole"),
-        (function(join, keep_first_piece), "wrong_slice", "must take its own piece"),
-        (function(join_along_rows, keep_piece), "interface", "along which dimension"),
-        (function(pad_and_add_up, keep_piece), OVER, "In forward you call"),
-        (parallel.gather_from_group, "off_limits", "Write it yourself"),
+        (function(join, add_and_cut), "scaled_gradient", "extra_all_reduce", ADVISED),
+        (function(join, keep_first_piece), "wrong_slice", "wrong_shard"),
+        (function(join_along_rows, keep_piece), "interface", "wrong_shape"),
+        (function(pad_and_add_up, keep_piece), OVER, "unknown", "sent forward"),
+        (parallel.gather_from_group, "off_limits", "calls_finished_code"),
     ],
     "all_gather": [
-        (function(join, keep_piece), "wrong_gradient", "one term of a sum"),
-        (function(join, scatter_into_own_piece), "interface", "overwrote the gradient"),
-        (function(join, add_up_then_cut), OVER, "In backward you call"),
-        (parallel.all_gather, "off_limits", "Write it yourself"),
+        (function(join, keep_piece), "wrong_gradient", "input_gradient_not_summed", ADVISED),
+        (function(join, scatter_into_own_piece), "interface", "gradient_overwritten"),
+        (function(join, add_up_then_cut), OVER, "unknown", "sent backward"),
+        (parallel.all_gather, "off_limits", "calls_finished_code"),
     ],
     "reduce_scatter": [
-        (function(add_and_cut, pad), "partial_gradient", "join them"),
-        (function(add_and_cut, repeat), "wrong_slice", "wrong places"),
-        (function(add_up_then_cut, join), OVER, "In forward you call"),
-        (parallel.reduce_scatter, "off_limits", "Write it yourself"),
+        (function(add_and_cut, pad), "partial_gradient", "gradient_not_gathered"),
+        (function(add_and_cut, repeat), "wrong_slice", "wrong_element_order"),
+        (function(add_up_then_cut, join), OVER, "unknown", "sent forward"),
+        (parallel.reduce_scatter, "off_limits", "calls_finished_code"),
     ],
 }

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from mplearn.parallel import shard_sizes
 from mplearn.parallel.pipeline import partition
+from tests.course.answers import ADVISED
 
 
 def by_recursion(times, sizes, stages, capacity):
@@ -158,28 +159,34 @@ CORRECT = {
 
 WRONG = {
     "balanced_partition": [
-        (ignores_memory, "too_much_memory", "Memory is a limit, not a cost"),
-        (gives_up_if_the_quickest_is_too_large, "wrong_output", "slower ones fit"),
-        (never_quite_full, "wrong_output", "capacity exactly"),
-        (never_none, "too_much_memory", "the answer is None"),
-        (equal_counts, "wrong_output", "need not give equal counts"),
-        (fills_to_the_brim, "wrong_output", "Every stage needs a block"),
-        (returns_the_cuts, "interface", "not where the cuts are"),
-        (returns_ranges, "interface", "how many blocks each stage has"),
-        (asks_the_library, "off_limits", "partition"),
+        (ignores_memory, "too_much_memory", "partition_over_capacity"),
+        (gives_up_if_the_quickest_is_too_large, "wrong_output", "partition_gives_up_early"),
+        (never_quite_full, "wrong_output", "capacity_off_by_one"),
+        (never_none, "too_much_memory", "partition_infeasible"),
+        (equal_counts, "wrong_output", "partition_unbalanced"),
+        (fills_to_the_brim, "wrong_output", "wrong_stage_count"),
+        (returns_the_cuts, "interface", "partition_wrong_total"),
+        (returns_ranges, "interface", "wrong_return_type"),
+        (asks_the_library, "off_limits", "calls_finished_code", "partition"),
     ],
     "backward_across_stages": [
-        (step_with("forward_only"), "missing_gradient", "never reaches rank 1's layers"),
-        (step_with("only_x"), "wrong_gradient", "a gradient for each tensor that it sent"),
-        (step_with("own_term"), "wrong_gradient", "its own term plus what it received"),
-        (step_with("later_terms"), "wrong_gradient", "its own term plus what it received"),
-        (step_with("ones"), "wrong_gradient", "not from ones"),
-        (step_with("relays"), "wrong_gradient", "Rank 0 starts backward from the wrong gradient"),
-        (step_with("two_backwards"), "exception", "Start from both at once"),
-        (step_with("no_requires_grad"), "exception", "`requires_grad_()` before forward"),
-        (step_with("reversed"), "mismatch", "[2, 5, 7]"),
-        (step_with("group_ranks"), "exception", "Only the subgroup fails"),
-        (step_with("extra"), "too_much_communication", "send nothing else"),
-        (step_with("no_loss"), "wrong_output", "must return its loss"),
+        (step_with("forward_only"), "missing_gradient", "detached_graph", (1,), ADVISED),
+        (step_with("only_x"), "wrong_gradient", "gradient_not_received"),
+        (step_with("own_term"), "wrong_gradient", "gradient_not_summed"),
+        (step_with("later_terms"), "wrong_gradient", "gradient_not_summed"),
+        (step_with("ones"), "wrong_gradient", "wrong_upstream_gradient", "layers.3.out.bias.grad"),
+        (
+            step_with("relays"),
+            "wrong_gradient",
+            "wrong_upstream_gradient",
+            "layers.1.out.bias.grad",
+            (0,),
+        ),
+        (step_with("two_backwards"), "exception", "graph_freed_by_first_backward"),
+        (step_with("no_requires_grad"), "exception", "unknown", ADVISED),
+        (step_with("reversed"), "mismatch", "shape_mismatch", "[2, 5, 7]"),
+        (step_with("group_ranks"), "exception", "assumes_default_group"),
+        (step_with("extra"), "too_much_communication", "unknown", "sent"),
+        (step_with("no_loss"), "wrong_output", "missing_output", ADVISED),
     ],
 }

@@ -4,13 +4,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from mplearn.parallel import all_gather, copy_to_group, reduce_from_group, shard_sizes
+from mplearn.parallel import all_gather, all_to_all, copy_to_group, reduce_from_group, shard_sizes
 from mplearn.parallel.sequence import (
     ring_attention,
     sequence_indices,
     split_sequence,
     ulysses_attention,
 )
+from tests.course.answers import ADVISED
 
 
 def named(name, function, **options):
@@ -76,6 +77,15 @@ def gathers_the_keys(q, k, v, length, group):
     k, v = (all_gather(x, 2, group, size=length) for x in (k, v))
     mine = sequence_indices(length, group.rank(), group.size())
     return F.scaled_dot_product_attention(q, k, v, mine[:, None] >= torch.arange(length))
+
+
+def library_all_to_all(q, k, v, length, group):
+    n, sizes = group.size(), shard_sizes(length, group.size())
+    q, k, v = (
+        all_to_all(up_to_the_ranks(x, n), 1, 2, group, receive_sizes=sizes) for x in (q, k, v)
+    )
+    z = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return all_to_all(z, 2, 1, group, send_sizes=sizes, receive_sizes=[z.size(1)] * n)
 
 
 def library_ulysses(q, k, v, length, group):
@@ -234,46 +244,62 @@ CORRECT = {
 
 WRONG = {
     "ulysses": [
-        (named("tiled", flat_ulysses, copy=tiled), "wrong_output", "0, 0, 1, 1"),
-        (named("all", flat_ulysses, copy=for_every_query), "too_much_communication", "only to n"),
-        (named("none", flat_ulysses, copy=lambda x, n: x), "mismatch", "fewer key heads"),
-        (named("raw", flat_ulysses, trade=raw_trade), "missing_gradient", "does not see a raw"),
-        (named("unmasked", flat_ulysses, causal=False), "wrong_output", "without a mask"),
-        (named("reshaped", flat_ulysses, join=0), "wrong_slice", "never moves a number"),
-        (gathers_the_keys, "too_much_communication", "only its own heads"),
-        (library_ulysses, "off_limits", "Write it yourself"),
+        (
+            named("tiled", flat_ulysses, copy=tiled),
+            "wrong_output",
+            "kv_heads_repeated_in_wrong_order",
+        ),
+        (
+            named("all", flat_ulysses, copy=for_every_query),
+            "too_much_communication",
+            "unknown",
+            "sent forward",
+            ADVISED,
+        ),
+        (named("none", flat_ulysses, copy=lambda x, n: x), "mismatch", "too_few_kv_heads"),
+        (
+            named("raw", flat_ulysses, trade=raw_trade),
+            "missing_gradient",
+            "detached_graph",
+            ADVISED,
+        ),
+        (named("unmasked", flat_ulysses, causal=False), "wrong_output", "causal_mask_missing"),
+        (named("reshaped", flat_ulysses, join=0), "wrong_slice", "wrong_element_order", ADVISED),
+        (gathers_the_keys, "too_much_communication", "needless_all_gather"),
+        (library_all_to_all, "off_limits", "calls_finished_code", "collectives.all_to_all"),
+        (library_ulysses, "off_limits", "calls_finished_code"),
     ],
     "merge_softmax": [
-        (merge_without_rescaling, "wrong_output", "added as they are"),
-        (merge_through_the_true_sums, "wrong_output", "exp(1000) is inf"),
-        (named("nan", merge_by_stacking, empty=torch.nan), "wrong_output", "neither block"),
-        (merge_and_divide, "wrong_output", "Leave it undivided"),
-        (merge_in_place, "changed_input", "input"),
-        (named("two", lambda a, b: a[:2]), "interface", "Return (top, total, weighted)"),
+        (merge_without_rescaling, "wrong_output", "softmax_not_rescaled"),
+        (merge_through_the_true_sums, "wrong_output", "softmax_overflow"),
+        (named("nan", merge_by_stacking, empty=torch.nan), "wrong_output", "softmax_of_no_keys"),
+        (merge_and_divide, "wrong_output", "softmax_normalised_early"),
+        (merge_in_place, "changed_input", "input_overwritten"),
+        (named("two", lambda a, b: a[:2]), "interface", "wrong_return_type"),
     ],
     "ring_attention": [
-        (ring("LocalKeys", "local keys"), "wrong_gradient", "local keys and values"),
-        (ring("LocalSoftmax", "softmax"), "wrong_gradient", "local softmax statistics"),
-        (ring("GradientsStay", "stays"), "wrong_gradient", "stay on the rank"),
-        (ring("ForwardOnly", "no backward"), "missing_gradient", "Now `backward` must return"),
-        (ring("OneHopShort", "one hop short"), "wrong_slice", "needs n to get home"),
-        (ring("OneTriangle", "triangle"), "wrong_output", "same triangular mask"),
-        (ring("ByRank", "contiguous"), "wrong_output", "to be contiguous"),
-        (ring("OwnSize", "own size"), "mismatch", "Whose is it?"),
-        (ring("KeepsEveryBlock", "keeps"), "too_much_memory", "never hold all the keys"),
-        (GathersEverything, "too_much_memory", "never hold all the keys"),
-        (LibraryRing, "off_limits", "Write it yourself"),
+        (ring("LocalKeys", "local keys"), "wrong_gradient", "ring_backward_local_kv"),
+        (ring("LocalSoftmax", "softmax"), "wrong_gradient", "ring_backward_local_softmax"),
+        (ring("GradientsStay", "stays"), "wrong_gradient", "ring_kv_gradients_not_returned"),
+        (ring("ForwardOnly", "no backward"), "missing_gradient", "detached_graph", ADVISED),
+        (ring("OneHopShort", "one hop short"), "wrong_slice", "ring_kv_gradients_not_returned"),
+        (ring("OneTriangle", "triangle"), "wrong_output", "positions_restart"),
+        (ring("ByRank", "contiguous"), "wrong_output", "assumes_contiguous_shards"),
+        (ring("OwnSize", "own size"), "mismatch", "buffer_sized_for_own_shard"),
+        (ring("KeepsEveryBlock", "keeps"), "too_much_memory", "unknown", "peak memory", ADVISED),
+        (GathersEverything, "too_much_memory", "unknown", "peak memory", ADVISED),
+        (LibraryRing, "off_limits", "calls_finished_code"),
     ],
     "shift_then_shard": [
-        (loss("late shift"), "wrong_output", "shifted after the split"),
-        (loss("late positions"), "wrong_output", "numbered after the split"),
-        (loss("mean of means"), "reweighted_loss", "unequal counts"),
-        (loss("no shift"), "wrong_output", "not shifted"),
-        (loss("roll"), "wrong_output", "given the first label"),
-        (loss("early count"), "wrong_output", "counted before the shift"),
-        (loss("own loss"), "wrong_output", "Sum the terms"),
-        (loss("summed twice"), "scaled_gradient", "3 times too large"),
-        (loss("contiguous"), "interface", "zigzag piece"),
-        (loss("whole model"), "interface", "zigzag piece"),
+        (loss("late shift"), "wrong_output", "labels_shifted_after_split"),
+        (loss("late positions"), "wrong_output", "positions_restart"),
+        (loss("mean of means"), "reweighted_loss", "mean_of_rank_means"),
+        (loss("no shift"), "wrong_output", "labels_not_shifted"),
+        (loss("roll"), "wrong_output", "labels_wrapped"),
+        (loss("early count"), "wrong_output", "labels_counted_before_shift"),
+        (loss("own loss"), "wrong_output", "output_not_summed"),
+        (loss("summed twice"), "scaled_gradient", "extra_all_reduce"),
+        (loss("contiguous"), "interface", "wrong_shard"),
+        (loss("whole model"), "interface", "wrong_shard"),
     ],
 }

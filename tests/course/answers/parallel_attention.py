@@ -14,6 +14,7 @@ from mplearn.parallel import (
     reduce_from_group,
     take_shard,
 )
+from tests.course.answers import ADVISED
 
 
 class ByIndices(nn.Module):
@@ -225,35 +226,35 @@ CORRECT = {
 
 WRONG = {
     "attention_by_heads": [
-        (CutThroughAHead, "exception", "cuts through a head"),
-        (HeadsOfAnotherWidth, "wrong_output", "whole heads of that width"),
-        (LeavesOutTheRemainder, "unowned_parameter", "leaves some out"),
-        (CopiesThreeTimes, "too_much_communication", "add their parts first"),
-        (NeverCopies, "partial_gradient", "sum the terms in backward"),
-        (OnlyCausal, "wrong_output", "not just causal"),
-        (not_sharded, "too_much_memory", "only its share"),
+        (CutThroughAHead, "exception", "unknown", ADVISED),
+        (HeadsOfAnotherWidth, "wrong_output", "unknown", ADVISED),
+        (LeavesOutTheRemainder, "unowned_parameter", "remainder_dropped", ADVISED),
+        (CopiesThreeTimes, "too_much_communication", "all_reduce_per_branch"),
+        (NeverCopies, "partial_gradient", "input_gradient_not_summed"),
+        (OnlyCausal, "wrong_output", "unknown", ADVISED),
+        (not_sharded, "too_much_memory", "holds_more_than_its_shard"),
     ],
     "load_fused_qkv": [
-        (cut_only, "wrong_output", "still interleaved"),
-        (cut_as_in_the_lesson, "wrong_output", "the lesson's layout"),
-        (regroup_then_one_block, "wrong_output", "cut as one block"),
-        (every_third_row, "wrong_output", "whole heads that alternate"),
-        (one_transpose, "wrong_output", "query heads out of order"),
-        (only_for_weights, "exception", "IndexError"),
+        (cut_only, "wrong_output", "fused_matrix_not_regrouped"),
+        (cut_as_in_the_lesson, "wrong_output", "fused_matrix_wrong_layout"),
+        (regroup_then_one_block, "wrong_output", "fused_matrix_cut_as_block"),
+        (every_third_row, "wrong_output", "fused_matrix_cut_by_rows"),
+        (one_transpose, "wrong_output", "query_heads_reordered"),
+        (only_for_weights, "exception", "unknown", "IndexError"),
     ],
     "grouped_query_attention": [
-        (KeysNeverSummed, "partial_gradient", "its own query heads only"),
-        (KeysSummedTwice, "wrong_gradient", "exactly one `copy_to_group`"),
-        (PairsByLocalNumber, "wrong_output", "number in the whole layer"),
-        (CutsTheKeyHeads, "exception", "do not divide among the ranks"),
-        (not_sharded, "too_much_memory", "only its share"),
+        (KeysNeverSummed, "partial_gradient", "replicated_gradient_not_summed"),
+        (KeysSummedTwice, "wrong_gradient", "unknown", "input 0 gradient", ADVISED),
+        (PairsByLocalNumber, "wrong_output", "unknown", ADVISED),
+        (CutsTheKeyHeads, "exception", "unknown", ADVISED),
+        (not_sharded, "too_much_memory", "holds_more_than_its_shard"),
     ],
     "repair_dropout": [
-        (BothSeparate, "replicas_differ", "different masks on one tensor"),
-        (BothShared, "identical_masks", "same mask on different shards"),
-        (PlainInnerDropout, "identical_masks", "a plain nn.Dropout will not do"),
-        (SeedsEachRank, "replicas_differ", "different batches"),
-        (NoInnerDropout, "wrong_output", "Keep both dropouts"),
-        (NewStreamEveryStep, "identical_masks", "Make it once"),
+        (BothSeparate, "replicas_differ", "dropout_differs_on_replicas"),
+        (BothShared, "identical_masks", "dropout_same_on_shards", "[2, 5, 8]"),
+        (PlainInnerDropout, "identical_masks", "dropout_same_on_shards", "`inner`"),
+        (SeedsEachRank, "replicas_differ", "default_rng_differs_on_replicas"),
+        (NoInnerDropout, "wrong_output", "unknown", "dropout"),
+        (NewStreamEveryStep, "identical_masks", "dropout_same_every_step"),
     ],
 }

@@ -14,6 +14,7 @@ from mplearn.parallel import (
     take_shard,
     vocab_parallel_cross_entropy,
 )
+from tests.course.answers import ADVISED
 
 
 class OneHot(nn.Module):
@@ -176,28 +177,28 @@ CORRECT = {
 
 WRONG = {
     "odd_vocabulary": [
-        (WithoutCopy, "partial_gradient", "The head is a column layer"),
-        (WithoutSum, "wrong_output", "Forward sends nothing"),
-        (AssumesEqualShards, "exception", "not every rank has as many"),
-        (WithoutZeros, "wrong_output", "get zeros"),
-        (KeepsAView, "too_much_memory", "is a view"),
-        (library_embedding, "wrong_slice", "rows r, r + n"),
+        (WithoutCopy, "partial_gradient", "input_gradient_not_summed", ADVISED),
+        (WithoutSum, "wrong_output", "output_not_summed"),
+        (AssumesEqualShards, "exception", "token_outside_shard"),
+        (WithoutZeros, "wrong_output", "unknown", ADVISED),
+        (KeepsAView, "too_much_memory", "view_keeps_whole_tensor"),
+        (library_embedding, "wrong_slice", "wrong_element_order", ADVISED),
     ],
     "sharded_cross_entropy": [
-        (counts_the_ignored, "wrong_output", "not counted in the mean"),
-        (without_the_maximum, "wrong_output", "largest logit"),
-        (local_maximum, "wrong_output", "maximum is over the local vocabulary"),
-        (local_mean, "wrong_output", "mean is over the local vocabulary"),
-        (mean_of_means, "wrong_output", "mean of their means"),
-        (unmasked_targets, "exception", "another rank's, or -100"),
-        (gathers_logits, "too_much_communication", "send only those sums"),
-        (library_loss, "off_limits", "Write it yourself"),
+        (counts_the_ignored, "wrong_output", "unknown", ADVISED),
+        (without_the_maximum, "wrong_output", "softmax_overflow"),
+        (local_maximum, "wrong_output", "local_softmax_max"),
+        (local_mean, "wrong_output", "local_label_smoothing"),
+        (mean_of_means, "wrong_output", "wrong_label_smoothing"),
+        (unmasked_targets, "exception", "token_outside_shard"),
+        (gathers_logits, "too_much_communication", "unknown", "sent forward", ADVISED),
+        (library_loss, "off_limits", "calls_finished_code"),
     ],
     "global_norm_clip": [
-        (local_norm, "scaled_gradient", "local norm"),
-        (every_rank_counts_the_replicas, "scaled_gradient", "counted 3 times"),
-        (always_scales, "scaled_gradient", "Never scale by more than 1"),
-        (forgets_the_frozen, "exception", "frozen parameter"),
-        (one_call_for_each, "too_much_communication", "their total once"),
+        (local_norm, "scaled_gradient", "clip_local_norm"),
+        (every_rank_counts_the_replicas, "scaled_gradient", "clip_norm_repeats_replicas", 3),
+        (always_scales, "scaled_gradient", "clip_scales_up"),
+        (forgets_the_frozen, "exception", "unknown", ADVISED),
+        (one_call_for_each, "too_much_communication", "too_many_calls", ADVISED),
     ],
 }

@@ -7,6 +7,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
 
 from mplearn.parallel import gather_from_group, reduce_from_group
+from tests.course.answers import ADVISED
 
 
 def plan_with_a_pattern():
@@ -108,19 +109,19 @@ CORRECT = {"dtensor_plan": [plan_with_a_pattern], "repair_devices": [PoolerWithR
 
 WRONG = {
     "dtensor_plan": [
-        (plan_with_plain_pieces, "exception", "Only a DTensor knows the whole size"),
-        (plan_without_a_shared_input, "too_much_communication", "where x enters `mlp`"),
-        (plan_without_down, "exception", "needs a style of its own"),
-        (plan_of_columns, "wrong_output", "still in pieces"),
-        (plan_that_gathers, "too_much_communication", "Leave the hidden features sharded"),
-        (plan_with_short_names, "interface", "Its modules are norm, mlp, mlp.gate"),
-        (plan_of_classes, "interface", "with its brackets"),
-        (empty_plan, "too_much_memory", "stays whole"),
+        (plan_with_plain_pieces, "exception", "assumes_equal_shards"),
+        (plan_without_a_shared_input, "too_much_communication", "all_reduce_per_branch"),
+        (plan_without_down, "exception", "dtensor_mixed_with_tensor"),
+        (plan_of_columns, "wrong_output", "output_left_sharded"),
+        (plan_that_gathers, "too_much_communication", "needless_all_gather"),
+        (plan_with_short_names, "interface", "plan_names_no_module", "norm, mlp, mlp.gate"),
+        (plan_of_classes, "interface", "wrong_return_type"),
+        (empty_plan, "too_much_memory", "holds_more_than_its_shard", ADVISED),
     ],
     "repair_devices": [
-        (PoolerWithAPlainAttribute, "hazard", "leaves a plain attribute behind"),
-        (PoolerThatCountsOnTheCpu, "hazard", "lengths = torch.zeros"),
-        (PoolerOnTheFirstGpu, "hazard", "do not name one by number"),
-        (PoolerForGpusOnly, "exception", 'Do not name "cuda"'),
+        (PoolerWithAPlainAttribute, "hazard", "unregistered_buffer"),
+        (PoolerThatCountsOnTheCpu, "hazard", "device", "lengths = torch.zeros"),
+        (PoolerOnTheFirstGpu, "hazard", "hard_coded_device"),
+        (PoolerForGpusOnly, "exception", "hard_coded_device"),
     ],
 }

@@ -17,6 +17,7 @@ from mplearn.parallel import (
 )
 from mplearn.parallel.sequence import PerTokenParallel
 from mplearn.parallel.tensor.sequence_parallel import gather_and_multiply
+from tests.course.answers import ADVISED
 
 
 class GathersForAttention(nn.Module):
@@ -201,28 +202,28 @@ CORRECT = {
 
 WRONG = {
     "repair_naive_wrapper": [
-        (StillAttendsAlone, "wrong_output", "runs on each piece alone"),
-        (OnlyMovesTheSplit, "scaled_gradient", "the same work on every rank"),
-        (UsesTheOtherGather, "wrong_gradient", "two gathers"),
-        (SumsNothing, "partial_gradient", "its own tokens"),
-        (never_splits, "too_much_memory", "must still run on pieces"),
-        (BorrowsTheWrapper, "off_limits", "Write it yourself"),
+        (StillAttendsAlone, "wrong_output", "sequence_shards_run_alone"),
+        (OnlyMovesTheSplit, "scaled_gradient", "extra_all_reduce", ADVISED),
+        (UsesTheOtherGather, "wrong_gradient", "unknown", "attention_norm.weight.grad", ADVISED),
+        (SumsNothing, "partial_gradient", "replicated_gradient_not_summed"),
+        (never_splits, "too_much_memory", "too_much_saved_for_backward", ADVISED),
+        (BorrowsTheWrapper, "off_limits", "calls_finished_code"),
     ],
     "sequence_parallel_mlp": [
-        (KeepsTheWholeInput, "too_much_memory", "gather it again in backward"),
-        (BiasNotSummed, "partial_gradient", "every bias that is added to a piece"),
-        (BiasInEveryTerm, "repeated_term", "down.bias counted 3 times"),
-        (GathersForTheSameWork, "wrong_gradient", "a reduce-scatter"),
-        (GathersTheBatch, "exception", "along dimension 0"),
-        (GathersForEachBranch, "too_much_communication", "share each gather"),
-        (BorrowsTheProduct, "off_limits", "Write it yourself"),
+        (KeepsTheWholeInput, "too_much_memory", "too_much_saved_for_backward", ADVISED),
+        (BiasNotSummed, "partial_gradient", "replicated_gradient_not_summed"),
+        (BiasInEveryTerm, "repeated_term", "bias_added_on_every_rank", "down.bias", 3),
+        (GathersForTheSameWork, "wrong_gradient", "input_gradient_not_summed", ADVISED),
+        (GathersTheBatch, "exception", "unknown", ADVISED),
+        (GathersForEachBranch, "too_much_communication", "unknown", "sent forward", ADVISED),
+        (BorrowsTheProduct, "off_limits", "calls_finished_code"),
     ],
     "norm_gradients": [
-        (sums_every_norm, "scaled_gradient", "`last_norm` does the same work on every rank"),
-        (forgets_the_heads, "partial_gradient", "every head"),
-        (sums_the_row_bias_too, "scaled_gradient", "Leave both linear layers alone"),
-        (averages, "scaled_gradient", "averages where it should sum"),
-        (one_call_each, "too_much_communication", "one flat tensor"),
-        (never_copies_back, "partial_gradient", "copied back"),
+        (sums_every_norm, "scaled_gradient", "extra_all_reduce", "last_norm.weight.grad", ADVISED),
+        (forgets_the_heads, "partial_gradient", "replicated_gradient_not_summed"),
+        (sums_the_row_bias_too, "scaled_gradient", "extra_all_reduce", "out.bias.grad", ADVISED),
+        (averages, "scaled_gradient", "mean_instead_of_sum"),
+        (one_call_each, "too_much_communication", "too_many_calls", ADVISED),
+        (never_copies_back, "partial_gradient", "replicated_gradient_not_summed"),
     ],
 }

@@ -3,6 +3,8 @@
 import torch
 import torch.distributed as dist
 
+from tests.course.answers import ADVISED
+
 
 def summed(value, group):
     total = value.clone()
@@ -110,24 +112,23 @@ CORRECT = {"global_mean": [two_all_reduces, weighted_means, gathered_sums_and_co
 
 WRONG = {
     "global_mean": [
-        (own_mean, "wrong_output", "its own piece only"),
-        (reduces_a_temporary, "wrong_output", "that very tensor"),
-        (mean_of_means, "wrong_output", "the mean of the ranks' means"),
-        (sum_of_means, "wrong_output", "this is the sum of the ranks' means"),
-        (guessed_count, "wrong_output", "a count guessed"),
-        (own_count, "wrong_output", "the length of this rank's piece"),
-        (own_sum, "wrong_output", "this rank's own sum"),
-        (mean_of_sums, "wrong_output", "divided by the number of ranks"),
-        (never_divides, "wrong_output", "the sum of all the numbers"),
-        (divides_twice, "wrong_output", "divided once already"),
-        (reduces_the_pieces, "mismatch", "[33]"),
-        (forgets_the_group, "deadlock", "Pass `group=group`"),
-        (forgets_the_group, "deadlock", "Only the subgroup fails"),
-        (keeps_what_all_reduce_returns, "exception", "the sum is in `x`, and `y` is None"),
-        (returns_what_all_reduce_returns, "interface", "works in place and returns None"),
-        (returns_a_float, "interface", "must return a tensor"),
-        (returns_a_vector, "wrong_output", "wrong shape"),
-        (count_read_from_a_report, "wrong_output", "wrong on ranks"),
-        (sends_every_number, "too_much_communication", "budget"),
+        (own_mean, "wrong_output", "local_result"),
+        (reduces_a_temporary, "wrong_output", "local_result"),
+        (mean_of_means, "wrong_output", "mean_of_rank_means"),
+        (sum_of_means, "wrong_output", "sum_of_rank_means"),
+        (guessed_count, "wrong_output", "assumes_equal_shards"),
+        (own_count, "wrong_output", "divided_by_local_count"),
+        (own_sum, "wrong_output", "output_not_summed"),
+        (mean_of_sums, "wrong_output", "divided_by_ranks"),
+        (never_divides, "wrong_output", "sum_instead_of_mean"),
+        (divides_twice, "wrong_output", "divided_twice"),
+        (reduces_the_pieces, "mismatch", "shape_mismatch", "[33]"),
+        (forgets_the_group, "deadlock", "assumes_default_group", "group=group", ADVISED),
+        (keeps_what_all_reduce_returns, "exception", "collective_returns_none"),
+        (returns_what_all_reduce_returns, "interface", "missing_output"),
+        (returns_a_float, "interface", "wrong_return_type"),
+        (returns_a_vector, "wrong_output", "wrong_shape"),
+        (count_read_from_a_report, "wrong_output", "unknown"),
+        (sends_every_number, "too_much_communication", "unknown", "sent forward"),
     ]
 }

@@ -42,7 +42,7 @@ def scaled_loss(evidence: Evidence, lead: Finding) -> Finding | None:
         if factor > 1
         else "The loss is divided by the number of microbatches once too often."
     )
-    cause = "sum_of_microbatch_means" if factor > 1 else "loss_divided_twice"
+    cause = "sum_of_microbatch_means" if factor > 1 else "divided_twice"
     integers = [x for x in evidence.reference.inputs if _is_integers(x)]
     is_ranks = count == len(evidence.seen)
     if count in shown:

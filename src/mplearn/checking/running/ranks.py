@@ -201,12 +201,10 @@ def watching(names: Collection[str], calls: list[str]) -> Iterator[None]:
     prefixes = tuple(f"{name}." for name in names)
 
     def on_event(frame: FrameType, event: str, _argument: object) -> None:
-        if event != "call":
-            return
-        function = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
-        importing = getattr(frame.f_globals.get("__spec__"), "_initializing", False)
-        if f"{function}.".startswith(prefixes) and not importing:
-            calls.append(function)
+        if event == "call":
+            function = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}."
+            if function.startswith(prefixes) and not _is_being_imported(frame):
+                calls.append(function[:-1])
 
     previous = sys.getprofile()
     sys.setprofile(on_event if names else previous)
@@ -214,3 +212,7 @@ def watching(names: Collection[str], calls: list[str]) -> Iterator[None]:
         yield
     finally:
         sys.setprofile(previous)
+
+
+def _is_being_imported(frame: FrameType) -> bool:
+    return getattr(frame.f_globals.get("__spec__"), "_initializing", False)

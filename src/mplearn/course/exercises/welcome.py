@@ -70,7 +70,7 @@ def _global_mean(answer: Any, setting: Setting) -> Iterator[Case]:
                 "The count is over all ranks, so the sum must be too.",
             ): [piece.sum() / length for piece in pieces],
             Explanation(
-                "mean_divided_twice",
+                "divided_twice",
                 "the sum of the ranks' means, divided by the right count.",
                 "A mean has been divided once already. Add up the ranks' sums instead.",
             ): [torch.stack(means).sum() / length] * n,

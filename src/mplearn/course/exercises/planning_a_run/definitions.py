@@ -23,11 +23,6 @@ from mplearn.layout import divisors
 from mplearn.planning import estimate
 
 _OFF_LIMITS = *off_limits.PLANNER, formulas.__name__
-_CAUSES = {  # of any formula
-    "formula_in_gigabytes": "Give bytes, not GB.",
-    "formula_halved": "That is half. Does each number take 2 bytes, and is each call counted?",
-    UNKNOWN: "Work this case out by hand, one tensor or call at a time.",
-}
 _TOLERANCE = 0.005
 TRIALS, MARGIN = 8, 0.05
 
@@ -85,10 +80,12 @@ def _judged(
         near = functools.partial(math.isclose, result[name], rel_tol=_TOLERANCE)
         if near(expected):
             continue
-        known = {cause: formula(model, layout, cause)[name] for cause in slips[name]}
-        known |= {"formula_in_gigabytes": expected / 1e9, "formula_halved": expected / 2}
-        cause = next((cause for cause, value in known.items() if near(value)), UNKNOWN)
-        advice = {**slips[name], **_CAUSES}[cause]
+        known = {slip: formula(model, layout, slip)[name] for slip in slips[name]}
+        known |= {"in_gigabytes": expected / 1e9, "halved": expected / 2}
+        slip = next((slip for slip, value in known.items() if near(value)), "")
+        usual = "Work this case out by hand, one tensor or call at a time."
+        advice = {**slips[name], **formulas.UNIT_SLIPS}.get(slip, usual)
+        cause = f"formula_{slip}" if slip else UNKNOWN
         evidence = f"{float(result[name]):,.0f} bytes, not {expected:,.0f}."
         given = ", ".join(f"{key}={value}" for key, value in (vars(model) | vars(layout)).items())
         yield Explanation(cause, evidence, f"{advice}\nThe case: {given}.").at(name)

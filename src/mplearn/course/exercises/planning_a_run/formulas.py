@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace as Sizes
 
-# The advice for each slip, by entry of the result. A slip's name is its finding's cause.
+# The advice for each slip, by entry of the result. Its cause is its name after "formula_".
 MEMORY_SLIPS = {
     "state": {
         "two_mlp_matrices": "A gated MLP has three matrices, not two.",
@@ -61,6 +61,10 @@ TRAFFIC_SLIPS = {
         "two_mlp_matrices": "A gated MLP has three matrices, not two.",
         "ignores_kv_heads": "The matrices for keys and values have `key_heads` heads, not `heads`.",
     },
+}
+UNIT_SLIPS = {
+    "in_gigabytes": "Give bytes, not GB.",
+    "halved": "That is half. Does each number take 2 bytes, and is each call counted?",
 }
 
 
