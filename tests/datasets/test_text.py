@@ -95,7 +95,9 @@ def test_what_cannot_be_read_is_refused(raw, encoding, phrase, tmp_path, monkeyp
 
 
 def test_reading_a_text_needs_no_torch():
-    code = "import sys, mplearn.datasets.decoding, mplearn.datasets.text; assert 'torch' not in sys.modules"
+    code = (
+        "from mplearn.datasets import decoding, text; import sys; assert 'torch' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT / "src", check=True)
 
 

@@ -38,50 +38,61 @@ class Decoded(NamedTuple):
 
 
 def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> Decoded:
-    """Raises `UsageError`, in one line that names the file and the fix."""
     with open_bytes(path) as stream:
         raw = stream.read(MAX_BYTES + 1)
-    name = os.fspath(path)
-    if len(raw) > MAX_BYTES:
-        raise UsageError(f"{name} is over the limit of {MAX_BYTES >> 20} MiB. Use a part of it.")
-    return decode(raw, encoding, name)
-
-
-def decode(raw: bytes, encoding: str | None = None, name: str = "the file") -> Decoded:
-    used = find_encoding(raw, encoding)
-    if problem := why_not_text(raw, used):
-        raise UsageError(f"{name} {problem}. Give a plain text file.")
-    fix = "Save it as UTF-8, or name its encoding with --encoding."
-    if used is None:
-        raise UsageError(f"{name} has an encoding that could not be recognized. {fix}")
-    text = raw.decode(used, "replace")
-    if _damage(raw, text) > 0.01:
-        raise UsageError(f"Over 1% of {name} is not valid {used.upper()}. {fix}")
-    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
-    return Decoded(text, used, is_guess=encoding is None and not used.startswith("utf"))
+        if len(raw) > MAX_BYTES:
+            raise UsageError(f"is over the limit of {MAX_BYTES >> 20} MiB. Use a part of it.")
+        return decode(raw, encoding)
 
 
 @contextlib.contextmanager
 def open_bytes(path: str | os.PathLike[str]) -> Iterator[Any]:
-    name = os.fspath(path)
+    """Whatever goes wrong in the block becomes a `UsageError` that starts with the file's name."""
     try:
         with open(path, "rb") as file:
             yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise UsageError(
-            f"{name}: its gzip data is damaged or cut short. Fetch it again."
+            f"{path}: its gzip data is damaged or cut short. Fetch it again."
         ) from None
     except OSError as error:
-        raise UsageError(f"{name}: cannot be read ({error.strerror}). Check the path.") from None
+        raise UsageError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
 
 
-def find_encoding(raw: bytes, given: str | None = None) -> str | None:
-    if given is not None:
-        return _codec_name(given)
-    # The library may take Unicode for something else, if the text is unusual or is cut short.
+def decode(raw: bytes, encoding: str | None = None) -> Decoded:
+    used = find_encoding(raw, encoding, save_as="plain text")
+    fix = "Save it as UTF-8, or name its encoding with --encoding."
+    if used is None:
+        raise UsageError(f"its encoding could not be recognized. {fix}")
+    text = raw.decode(used, "replace")
+    if _damage(raw, text) > 0.01:
+        raise UsageError(f"over 1% of it is not valid {used.upper()}. {fix}")
+    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    return Decoded(text, used, is_guess=encoding is None and not used.startswith("utf"))
+
+
+def find_encoding(raw: bytes, given: str | None, save_as: str) -> str | None:
+    """The encoding of bytes from the start of a file. Refuses what is not text."""
+    if raw.startswith(_ARCHIVES):
+        raise UsageError(f"is an archive or a workbook. Unpack it, or save it as {save_as}.")
+    encoding = _codec_name(given) if given is not None else _unicode(raw) or _guess(raw)
+    start = raw[:512].decode(encoding or "ascii", "ignore")
+    if raw.startswith(b"%PDF-") or re.search("[\1-\7]", start) or _has_many_nuls(start):
+        raise UsageError(f"is not a text file. Save it as {save_as}.")
+    return encoding
+
+
+def _unicode(raw: bytes) -> str | None:
+    """The library may take Unicode for something else, if the text is unusual or is cut short."""
     if marked := [name for name, marks in _BYTE_ORDER_MARKS.items() if raw.startswith(marks)]:
         return marked[0]
-    return "utf-8" if _is_utf8(raw) else _guess(raw)
+    text = raw.decode("utf-8", "replace")
+    # A few bad bytes are allowed, if other characters show that it is more than ASCII.
+    allowed = 0 if text.replace("\ufffd", "").isascii() else 0.01
+    is_utf16 = _has_many_nuls(text[:512])
+    return "utf-8" if _damage(raw, text) <= allowed and not is_utf16 else None
 
 
 def _guess(raw: bytes) -> str | None:
@@ -99,31 +110,13 @@ def _guess(raw: bytes) -> str | None:
     return _codec_name(best.encoding)
 
 
-def why_not_text(raw: bytes, encoding: str | None) -> str:
-    """Empty if these bytes, from the start of a file, can be text."""
-    if raw.startswith(_ARCHIVES):
-        return "is an archive or a workbook"
-    start = raw[:512].decode(encoding or "ascii", "ignore")
-    is_binary = raw.startswith(b"%PDF-") or re.search("[\1-\7]", start) or _has_many_nuls(start)
-    return "is not a text file" if is_binary else ""
-
-
 def _codec_name(encoding: str) -> str:
     try:
         b"text".decode(encoding, "replace")  # some codecs, such as "hex", do not give text
     except (LookupError, ValueError, TypeError):
-        raise UsageError(
-            f"{encoding!r:.40} is not a text encoding. Give --encoding a name such as utf-8 or cp1251."
-        ) from None
+        problem = f"{encoding!r:.40} is not a text encoding"
+        raise UsageError(f"{problem}. Give --encoding a name such as utf-8 or cp1251.") from None
     return codecs.lookup(encoding).name
-
-
-def _is_utf8(raw: bytes) -> bool:
-    """A few bad bytes are allowed, if other characters show that it is more than ASCII."""
-    text = raw.decode("utf-8", "replace")
-    damage = _damage(raw, text)
-    is_valid = not damage or (damage <= 0.01 and not text.replace("\ufffd", "").isascii())
-    return is_valid and not _has_many_nuls(text[:512])  # as UTF-16 without its mark has
 
 
 def _damage(raw: bytes, text: str) -> float:

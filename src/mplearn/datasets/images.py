@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mplearn.datasets.tables import Table, TableError, read_table
+from mplearn.datasets.decoding import open_bytes
+from mplearn.datasets.tables import Table, read_table
 from mplearn.errors import UsageError
 
 MAX_CLASSES = 1000
@@ -21,7 +22,7 @@ MAX_LABEL = 1_000_000  # well inside what float32 holds exactly
 
 _LABEL_NAMES = {"label", "labels", "class", "target", "digit", "category", "y"}
 # The same words within a name, as in "class_id", "TrueLabel" and "label_0".
-_LABEL_WORD = re.compile(r"(?<![a-z])(label|class|target|digit|category)(e?s|id)?(?![a-z])")
+_LABEL_WORD = re.compile(r"^y$|(?<![a-z])(label|class|target|digit|category)(e?s|id)?(?![a-z])")
 _INDEX_NAMES = {"", "#", "index", "idx", "id", "row", "unnamed: 0"}
 _ONE_LABEL = "Keep only the pixels and one column of class numbers, and put that last."
 _INSIST = "If the labels really are last, say so with --label last."
@@ -74,10 +75,8 @@ def read_images(
     """
     if label not in (None, "first", "last"):
         raise UsageError(f"label must be 'first', 'last' or None, not {label!r}.")
-    try:
-        return _from_table(read_table(path, encoding), label)
-    except TableError as error:
-        raise UsageError(f"{os.fspath(path)}: {error}") from None
+    with open_bytes(path) as stream:
+        return _from_table(read_table(stream, encoding), label)
 
 
 def _from_table(table: Table, label: str | None) -> Images:
@@ -91,7 +90,7 @@ def _from_table(table: Table, label: str | None) -> Images:
     first = label == "first" or (label is None and named == columns[:1])
     label_column = columns[0 if first else -1]
     if stray := [column for column in named if column != label_column]:
-        raise TableError(
+        raise UsageError(
             f"the header calls column {stray[0] + 1} {table.names[stray[0]]!r}, but the labels "
             f"would come from column {label_column + 1}. {_ONE_LABEL}"
         )
@@ -115,8 +114,7 @@ def _from_table(table: Table, label: str | None) -> Images:
 def _named_as_labels(names: list[str], columns: list[int]) -> list[int]:
     exactly = [column for column in columns if names[column].lower() in _LABEL_NAMES]
     loosely = [column for column in columns if _has_label_word(names[column])]
-    are_pixels = 2 * len(loosely) > len(columns)  # as "digit_0" to "digit_63" are
-    return exactly if are_pixels else sorted({*exactly, *loosely})
+    return exactly if 2 * len(loosely) > len(columns) else loosely  # "digit_63" may be a pixel
 
 
 def _has_label_word(name: str) -> bool:
@@ -139,7 +137,7 @@ def _refuse_index(values: np.ndarray) -> None:
     one_too_many = _square(width - 2) and not _square(width - 1)
     counts_up = bool((np.diff(first) == 1).all())
     if rows >= 100 or (counts_up + one_too_many + (rows >= 20)) >= 2:
-        raise TableError(
+        raise UsageError(
             f"column 1 ({_preview(first)}) looks like an index, not a pixel. Save the file without "
             "it (index=False in pandas), or name it 'index' in a header."
         )
@@ -158,13 +156,13 @@ def _refuse_misplaced_labels(values: np.ndarray) -> None:
     )
     too_bright = first.max() > 2 * values[:, 1:].max()  # for black and white images
     if like_labels and (too_bright or (like_pixels(second) and like_pixels(last))):
-        raise TableError(
+        raise UsageError(
             f"the first column ({_preview(first)}) looks like the labels, and the last "
             f"({_preview(last)}) like a pixel. Say which has them: --label first or --label last."
         )
     if _square(width := values.shape[1]) and width >= 16 and (last == 0).mean() > 0.8:
         side = math.isqrt(width)
-        raise TableError(
+        raise UsageError(
             f"the rows look like {side}×{side} pixels with no label: the last column is mostly 0. "
             f"Add each image's label at the end of its row. {_INSIST}"
         )
@@ -175,7 +173,7 @@ def _refuse_extra_columns(names: list[str]) -> None:
     stems = [re.sub(r"\d+", "", name) for name in names]
     pixel = statistics.mode(stems) if stems else None
     if pixel is not None and 2 * stems.count(pixel) > len(stems) and pixel not in stems[-2:]:
-        raise TableError(
+        raise UsageError(
             f"the header ends with {names[-2]!r} and {names[-1]!r}, and neither is named like the "
             f"pixels. {_ONE_LABEL} {_INSIST}"
         )
@@ -188,7 +186,7 @@ def _refuse_one_hot(values: np.ndarray) -> None:
         if ones.max() > 1 or column.min() < 0 or not _whole(column):
             return
         if ones.min() == 1 and classes > 1 and len(values) >= 10:  # fewer rows could be chance
-            raise TableError(
+            raise UsageError(
                 f"each row has one 1 in its last {classes} columns, so they look like one-hot "
                 f"labels. {_ONE_LABEL} {_INSIST}"
             )
@@ -199,12 +197,12 @@ def _refuse_blank_labels(table: Table) -> None:
     if not table.empty_columns:
         return
     last, others = table.values[:, -1], table.values[:, :-1]
-    is_named = any(n.lower() in _LABEL_NAMES or _has_label_word(n) for n in table.empty_columns)
+    is_named = any(map(_has_label_word, table.empty_columns))
     same_range = others.max() / 2 < last.max() <= others.max() and _whole(others.ravel())
     fills_a_square = _square(width := table.values.shape[1]) and width >= 64
     like_a_pixel = fills_a_square or same_range or _is_background(last)
     if is_named or (like_a_pixel and not _square(width - 1)):
-        raise TableError(
+        raise UsageError(
             f"one column is empty, and the last numbers ({_preview(last)}) look like pixels, so the "
             f"labels seem to be blank. Write each image's class at the end of its row. {_INSIST}"
         )
@@ -212,18 +210,18 @@ def _refuse_blank_labels(table: Table) -> None:
 
 def _check_labels(labels: np.ndarray, lines: list[int], column: int) -> None:
     if (bad := np.flatnonzero((labels != labels.round()) | (abs(labels) > MAX_LABEL))).size:
-        raise TableError(
+        raise UsageError(
             f"line {lines[bad[0]]}, column {column + 1}: the label is {labels[bad[0]]!s}. Write the "
             f"image's class there, as a whole number of at most {MAX_LABEL:,}."
         )
     classes = len(np.unique(labels))
     if classes == 1:
-        raise TableError(
+        raise UsageError(
             f"every label (column {column + 1}) is {labels[0]:g}, so there is nothing to learn. "
             "Give images of two classes or more, each with its label last."
         )
     if classes > MAX_CLASSES:
-        raise TableError(
+        raise UsageError(
             f"column {column + 1} has {classes:,} different labels, and the limit is "
             f"{MAX_CLASSES:,}. Check that it holds each image's class."
         )
@@ -238,15 +236,15 @@ def _check_pixels(pixels: np.ndarray, lines: list[int], columns: list[int]) -> N
     if (bad := np.flatnonzero((darkest < 0) | (brightest > 255))).size:
         row = int(bad[0])
         column = int(pixels[row].argmin() if darkest[row] < 0 else pixels[row].argmax())
-        raise TableError(f"{place(row, column)}. Write pixels from 0 to 255, or from 0 to 1.")
+        raise UsageError(f"{place(row, column)}. Write pixels from 0 to 255, or from 0 to 1.")
     if not brightest.any():
-        raise TableError("every pixel is 0, so there is nothing to learn. Check how it was saved.")
+        raise UsageError("every pixel is 0, so there is nothing to learn. Check how it was saved.")
 
     # One stray 25 among pixels from 0 to 1 would darken every other image.
     bright, dim = np.flatnonzero(brightest >= 2), np.flatnonzero(brightest <= 1)
     if bright.size and (scaled := [int(row) for row in dim if not _whole(pixels[row])]):
         row, others = (int(bright[0]), "1") if len(bright) <= len(scaled) else (scaled[0], "255")
-        raise TableError(
+        raise UsageError(
             f"{place(row, int(pixels[row].argmax()))}, the row's brightest, but other rows run from 0 "
             f"to {others}. Use one scale for the whole file."
         )

@@ -8,16 +8,15 @@ from __future__ import annotations
 import csv
 import io
 import itertools
-import os
 import re
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mplearn.datasets.decoding import find_encoding, open_bytes, why_not_text
+from mplearn.datasets.decoding import find_encoding
+from mplearn.errors import UsageError
 from mplearn.wording import count
 
 MAX_NUMBERS = 100_000_000  # 400 MB in memory, or about 127,000 images of 28×28
@@ -34,12 +33,7 @@ _COMMENT = re.compile(r"""\s*"?(?!#(N/A|[A-Z/0]+[!?]|#*)"?[,;\t|]|#(N/A|[A-Z/0]+
 _END_COMMENT = re.compile(r"\s#\s.*")
 
 
-class TableError(Exception):
-    """What is wrong with a file and how to fix it, for the caller to put after the file's name."""
-
-
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     values: np.ndarray  # [rows, columns], float32
     lines: list[int]  # each row's line number in the file
     names: list[str]  # one for each column, or none
@@ -65,17 +59,13 @@ class _Dialect(NamedTuple):
         return cells if any(cells[: self.indent]) else cells[self.indent :]
 
 
-def read_table(path: str | os.PathLike[str], encoding: str | None = None) -> Table:
+def read_table(stream: Any, encoding: str | None = None) -> Table:
     """Every line must be a row of numbers, a comment, blank, or text above the first row."""
-    with open_bytes(path) as stream:
-        buffered = io.BufferedReader(stream, _SAMPLE_BYTES)  # a large file is never held whole
-        start = buffered.peek(_SAMPLE_BYTES)
-        encoding = find_encoding(start, encoding)
-        if problem := why_not_text(start, encoding):
-            raise TableError(f"{problem}. Unpack it, or save it as CSV with one row on each line.")
-        # Numbers read alike in every 8-bit encoding, and a bad byte among them is still no number.
-        with io.TextIOWrapper(buffered, encoding or "utf-8", errors="replace") as file:
-            return _read(file)
+    stream = io.BufferedReader(stream, _SAMPLE_BYTES)  # a large file is never held whole
+    encoding = find_encoding(stream.peek(), encoding, save_as="CSV, with one row on each line")
+    # Numbers read alike in every 8-bit encoding, and a bad byte among them is still no number.
+    with io.TextIOWrapper(stream, encoding or "utf-8", "replace") as file:
+        return _read(file)
 
 
 def _read(file: io.TextIOWrapper) -> Table:
@@ -85,10 +75,19 @@ def _read(file: io.TextIOWrapper) -> Table:
     dialect = _find_dialect(sample)
     above = list(itertools.takewhile(lambda line: _is_heading(line, dialect), sample))
     if len(above) == len(sample):
-        raise TableError("has a header and no rows. Write one row of numbers on each line.")
+        raise UsageError("has a header and no rows. Write one row of numbers on each line.")
     first, headings = sample[len(above)], [line.text for line in above]
-    rows = itertools.chain(sample[len(above) :], lines)
-    values, numbers, repeats = _read_rows(rows, dialect, set(headings))
+    values, numbers, repeats = [], [], 0
+    for line in itertools.chain(sample[len(above) :], lines):
+        if line.text in headings:
+            repeats += 1
+            continue
+        values.append(_read_row(line, dialect))
+        numbers.append(line.number)
+        if len(values) > (most := MAX_NUMBERS // dialect.width):
+            raise UsageError(
+                f"is over the limit of {MAX_NUMBERS:,} numbers. Keep at most {most:,} rows."
+            )
 
     # NumPy's `savetxt` writes its header as a comment.
     headings += [c.text.lstrip('#%/ "') for c in reversed(comments) if c.number < first.number]
@@ -99,7 +98,8 @@ def _read(file: io.TextIOWrapper) -> Table:
     notes += [f"and {len(above) - 3} more such lines"] * (len(above) > 3)
     notes += [f"skipped {count(repeats, 'repeated header')}"] * bool(repeats)
     notes += [f"skipped {count(len(comments), 'comment line')}"] * bool(comments)
-    return Table(values, numbers, names, [n for n, cell in zip(header, row) if not cell], notes)
+    empty_columns = [name for name, cell in zip(header, row) if not cell]
+    return Table(np.stack(values), numbers, names, empty_columns, notes)
 
 
 def _data_lines(file: io.TextIOWrapper, comments: list[_Line]) -> Iterator[_Line]:
@@ -107,11 +107,11 @@ def _data_lines(file: io.TextIOWrapper, comments: list[_Line]) -> Iterator[_Line
     characters = 0
     for number, text in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
         if len(text) > MAX_LINE:
-            raise TableError(
-                f"line {number} is over the limit of {MAX_LINE:,} characters. Put one row on a line."
+            raise UsageError(
+                f"line {number} is over the limit of {MAX_LINE:,} characters. Split it."
             )
         if (characters := characters + len(text)) > MAX_CHARACTERS:
-            raise TableError(f"is over the limit of {MAX_CHARACTERS:,} characters. Use fewer rows.")
+            raise UsageError(f"is over the limit of {MAX_CHARACTERS:,} characters. Use fewer rows.")
         text = text.strip("\n\ufeff\x1a")  # joined files keep their marks; DOS ends with Ctrl-Z
         text = _END_COMMENT.sub("", text) if "#" in text.lstrip()[1:] else text
         if _COMMENT.match(text):
@@ -143,7 +143,7 @@ def _find_dialect(sample: list[_Line]) -> _Dialect:
     `csv.Sniffer` would split "0,5;0,25;7" at the commas. Here the most numbers win.
     """
     if not sample:
-        raise TableError("has no rows. Write one row of numbers on each line.")
+        raise UsageError("has no rows. Write one row of numbers on each line.")
     votes = []
     for text in (line.text for line in sample if _mostly_numbers(line.text)):
         splits = {d: _trimmed(_split(text, d)) for d in _DELIMITERS if d in text or d == " "}
@@ -152,7 +152,7 @@ def _find_dialect(sample: list[_Line]) -> _Dialect:
             indent = next(column for column, cell in enumerate(cells) if cell)
             votes.append(_Dialect(delimiter, indent, len(cells) - indent))
     if not votes:
-        raise TableError(
+        raise UsageError(
             f"has no rows of numbers: the last that was tried is {sample[-1]}. Write one row on "
             "each line, with commas, semicolons, tabs or spaces between its numbers."
         )
@@ -177,7 +177,7 @@ def _is_heading(line: _Line, dialect: _Dialect) -> bool:
     if counts_up and len(cells) == dialect.width and len(numbers) >= max(2, dialect.width - 2):
         # pandas names columns 0, 1, 2, ... A short row could count up by chance.
         if len(numbers) == dialect.width < 10:
-            raise TableError(
+            raise UsageError(
                 f"{line}, could be column numbers or a row. "
                 "If it is a header, start it with #. If it is a row, move it down."
             )
@@ -191,29 +191,10 @@ def _is_heading(line: _Line, dialect: _Dialect) -> bool:
     return not numbers and len(set(numbered)) == len(numbered)
 
 
-def _read_rows(
-    rows: Iterator[_Line], dialect: _Dialect, headings: set[str]
-) -> tuple[np.ndarray, list[int], int]:
-    """The values, their line numbers, and how often a heading came again."""
-    values, numbers, repeats = [], [], 0
-    for line in rows:
-        if line.text in headings:
-            repeats += 1
-            continue
-        values.append(_read_row(line, dialect))
-        numbers.append(line.number)
-        if len(values) * dialect.width > MAX_NUMBERS:
-            raise TableError(
-                f"is over the limit of {MAX_NUMBERS:,} numbers. Keep at most "
-                f"{MAX_NUMBERS // dialect.width:,} of these rows."
-            )
-    return np.stack(values), numbers, repeats
-
-
 def _read_row(line: _Line, dialect: _Dialect) -> np.ndarray:
     cells = dialect.cells(line.text)
     if len(cells) != dialect.width:
-        raise TableError(
+        raise UsageError(
             f"{line}, has {count(len(cells), 'value')} where other rows have {dialect.width}. "
             "Fix the row, or start the line with # to skip it."
         )
@@ -221,7 +202,7 @@ def _read_row(line: _Line, dialect: _Dialect) -> np.ndarray:
         return values
     column, cell = next((i, c) for i, c in enumerate(cells, 1) if not c or _as_numbers([c]) is None)
     problem = f"{_quoted(cell)} is not a usable number" if cell else "the value is missing"
-    raise TableError(
+    raise UsageError(
         f"line {line.number}, column {column}: {problem}. Write a number there, start the "
         "line with # to skip it, or delete the column if it is not part of the data."
     )

@@ -27,8 +27,10 @@ from mplearn.wording import format_group, format_ranks
 
 
 def ordering_hazards(traces: Histories) -> Iterator[Hazard]:
-    if all(event.blocking and not event.is_transfer for events in traces for event in events):
-        return  # such calls have just run in NCCL's order
+    events = [event for events in traces for event in events]
+    in_order = all(event.blocking for event in events) or len({e.group_key for e in events}) == 1
+    if in_order and not any(event.is_transfer for event in events):
+        return  # such collectives have just run in NCCL's order: one group has only one order
     yield from _queue_cycle(traces)
     yield from _pairing_hazards(traces)
     yield from _early_batches(traces)
