@@ -25,9 +25,6 @@ class Timeouts:
                 raise UsageError(f"The {name} must be a positive number of seconds, not {value!r}.")
 
 
-Limits = Timeouts  # the former name
-
-
 class Watchdog:
     def __init__(self, limits: Timeouts) -> None:
         self.limits = limits
