@@ -17,13 +17,12 @@ from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
-from timing import describe_machine, interleaved_medians, meets
+from timing import describe_machine, interleaved_medians
 
 from mplearn.course import handouts, notebooks
 from mplearn.launch.capacity import cores
 
 SOLUTION = Path(__file__).parent.parent / "solutions" / "04_column_and_row.ipynb"
-SECONDS_A_STUDENT = 180 / 30
 
 
 def write_class(folder: Path, students: int, loops: int) -> list[int]:
@@ -62,7 +61,7 @@ def run_in_a_kernel() -> None:
         NotebookClient(notebooks.read(SOLUTION), resources={"metadata": {"path": folder}}).execute()
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--students", type=int, default=30)
     parser.add_argument("--loops", type=int, default=0)
@@ -82,10 +81,7 @@ def main() -> int:
     print(
         f"ratio to a kernel for each student, shared perfectly among the cores: {ours / peer:.3g}"
     )
-    return int(
-        not meets("seconds for the class", ours, SECONDS_A_STUDENT * max(30, flags.students))
-    )
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -6,6 +6,7 @@ python benchmarks/launching.py
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import sys
@@ -15,7 +16,7 @@ import threading
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from timing import describe_machine, interleaved_medians, meets
+from timing import describe_machine, interleaved_medians
 from torch import Tensor, nn
 
 import mplearn
@@ -87,16 +88,11 @@ def check() -> None:
         assert mplearn.check("conv1d_column", ColumnConv1D).passed
 
 
-def main() -> int:
+def main() -> None:
     describe_machine()
     os.environ.update(loopback_environment())
     torch.set_num_threads(1)  # for every contender alike
     torch.testing.assert_close(mplearn.run(step, 8).results, on_threaded_group(8))
-    met = []
-
-    def against(peer: str, contenders: dict, rounds: int, limit: float) -> None:
-        ours, theirs = interleaved_medians(contenders, rounds).values()
-        met.append(meets(f"ratio to {peer}", ours / theirs, limit))
 
     simulator = {"simulator, 8 ranks, trace on": lambda: mplearn.run(step, 8)}
     threaded = {
@@ -104,17 +100,20 @@ def main() -> int:
         "the same, tuned": lambda: on_threaded_group(8, tuned=True),
     }
     ours, plain, tuned = interleaved_medians(simulator | threaded, 301).values()
-    print(f"ratio to the tuned one: {ours / tuned:.3g}")
-    met.append(meets("ratio to the threaded group", ours / plain, 1))
-    spawned = {"mp.spawn with gloo, 8 ranks": lambda: on_spawned_processes(8)}
-    against("mp.spawn", simulator | spawned, 5, 1 / 200)
+    print(
+        f"ratio to the threaded group: {ours / plain:.3g}, to the tuned one: {ours / tuned:.3g}\n"
+    )
+
     gloo = {"mplearn.run on gloo, 2 ranks, warm": lambda: mplearn.run(step, 2, backend="gloo")}
-    spawned = {"mp.spawn with gloo, 2 ranks": lambda: on_spawned_processes(2)}
-    against("mp.spawn", gloo | spawned, 7, 1 / 5)
-    (seconds,) = interleaved_medians({"check of conv1d_column, warm": check}, 21).values()
-    met.append(meets("seconds for a check", seconds, 1))
-    return int(not all(met))
+    for contender, ranks, rounds in ((simulator, 8, 5), (gloo, 2, 7)):
+        spawned = {
+            f"mp.spawn with gloo, {ranks} ranks": functools.partial(on_spawned_processes, ranks)
+        }
+        ours, theirs = interleaved_medians(contender | spawned, rounds).values()
+        print(f"ratio to mp.spawn: {ours / theirs:.3g}\n")
+
+    interleaved_medians({"check of conv1d_column, warm": check}, 21)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

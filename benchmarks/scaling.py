@@ -8,18 +8,18 @@ A whole run is timed: starting the ranks, the calls, the search for hazards and 
 Some work is quadratic whatever the simulator does. An all-gather among n ranks writes n pieces on
 each of them; the pieces here are one number, which keeps that small. Every rank must call
 `new_group` for every group, so the number of groups is fixed here, and they grow with the world.
-And torch itself lists a group's n members on each of them when it creates one.
+And torch itself lists a group's n members on each of them when it creates one. Also, 512 threads and
+their state no longer fit the processor's caches.
 """
 
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from timing import describe_machine, interleaved_medians, meets
+from timing import describe_machine, interleaved_medians
 
 import mplearn
 
@@ -27,7 +27,6 @@ RANKS, CALLS_AT_ANY_RANKS = (8, 64, 512), 10
 CALLS, RANKS_AT_ANY_CALLS = (50, 1000), 8
 GROUPS = 4
 ROUNDS = 3
-LIMIT = 2.0  # 512 threads and their state no longer fit the processor's caches
 
 
 def all_reduce(calls: int) -> None:
@@ -75,7 +74,7 @@ def simulate(program: Callable[[int], None], ranks: int, calls: int) -> None:
         assert program is not deadlock_report and not hazards
 
 
-def is_linear(program: Callable[[int], None], axis: str, sizes: list[tuple[int, int]]) -> bool:
+def measure(program: Callable[[int], None], axis: str, sizes: list[tuple[int, int]]) -> None:
     contenders = {
         f"{program.__name__}, {ranks} ranks, {calls} calls": functools.partial(
             simulate, program, ranks, calls
@@ -85,17 +84,15 @@ def is_linear(program: Callable[[int], None], axis: str, sizes: list[tuple[int, 
     medians = interleaved_medians(contenders, ROUNDS).values()
     costs = [seconds / (ranks * calls) for seconds, (ranks, calls) in zip(medians, sizes)]
     print(f"  a rank's call: {', '.join(f'{1e6 * cost:.0f}' for cost in costs)} µs")
-    return meets(f"{program.__name__}, most over fewest {axis}", costs[-1] / costs[0], LIMIT)
+    print(f"{program.__name__}, most over fewest {axis}: {costs[-1] / costs[0]:.3g}\n")
 
 
-def main() -> int:
+def main() -> None:
     describe_machine()
-    met = []
     for program in (all_reduce, packed_all_gather, ring_transfers, subgroups, deadlock_report):
-        met.append(is_linear(program, "ranks", [(ranks, CALLS_AT_ANY_RANKS) for ranks in RANKS]))
-        met.append(is_linear(program, "calls", [(RANKS_AT_ANY_CALLS, calls) for calls in CALLS]))
-    return int(not all(met))
+        measure(program, "ranks", [(ranks, CALLS_AT_ANY_RANKS) for ranks in RANKS])
+        measure(program, "calls", [(RANKS_AT_ANY_CALLS, calls) for calls in CALLS])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

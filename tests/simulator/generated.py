@@ -3,8 +3,6 @@
 A program is one list of steps for the whole world. Every rank starts its part of each step in that
 order, and waits for it at any later point. So the oldest unfinished step can always finish, even if
 nothing is buffered and each rank's calls run strictly in the order of issue, as on NCCL.
-
-Each rank imports this module anew, so it does no work at import.
 """
 
 import itertools

@@ -14,6 +14,8 @@ import mplearn
 from mplearn.parallel import ParallelMLP
 from tests.support import assert_same, line_of, one_line
 
+pytestmark = pytest.mark.usefixtures("shared_modules")
+
 
 def on_gpus(program, ranks=2, **options):
     return mplearn.run(program, ranks, **{"gpus": True, **options})

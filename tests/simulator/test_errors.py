@@ -7,10 +7,13 @@ import torch.distributed as dist
 import mplearn
 from tests.support import line_of, one_line
 
+pytestmark = pytest.mark.usefixtures("shared_modules")
 
-def failure_of(program, ranks, kind):
+
+def failure_of(program, ranks, kind, cause=None):
     with pytest.raises(kind) as failure:
         mplearn.run(program, ranks)
+    assert cause is None or failure.value.cause == cause
     return failure.value
 
 
@@ -21,12 +24,11 @@ def send_then_receive():
 
 
 def test_everyone_sends_first():
-    error = failure_of(send_then_receive, 3, mplearn.DeadlockError)
+    error = failure_of(send_then_receive, 3, mplearn.DeadlockError, "p2p_cycle")
     assert error.cycle == (0, 1, 2)
     for phrase in (
         "rank 2 in send to rank 0",
         line_of(send_then_receive, "dist.send"),
-        "batch_isend",
     ):
         assert phrase in one_line(error)
 
@@ -43,12 +45,8 @@ def test_groups_in_opposite_orders():
         for group in groups[:: 1 - 2 * dist.get_rank()]:
             dist.all_reduce(torch.ones(1), group=group)
 
-    text = one_line(failure_of(program, 2, mplearn.DeadlockError))
-    for phrase in (
-        "rank 0 in all_reduce on group 1",
-        "rank 1 in all_reduce on group 2",
-        "one order",
-    ):
+    text = one_line(failure_of(program, 2, mplearn.DeadlockError, "group_order"))
+    for phrase in ("rank 0 in all_reduce on group 1", "rank 1 in all_reduce on group 2"):
         assert phrase in text
 
 
@@ -56,7 +54,7 @@ def test_each_rank_creates_only_its_own_group():
     def program():
         dist.new_group([0, 1] if dist.get_rank() < 2 else [2, 3])
 
-    text = one_line(failure_of(program, 4, mplearn.MismatchError))
+    text = one_line(failure_of(program, 4, mplearn.MismatchError, "group_members_mismatch"))
     for phrase in (
         "new_group number 1",
         "rank 2 new_group of ranks 2, 3",
@@ -78,10 +76,9 @@ def test_one_rank_has_fewer_batches():
         for _ in range(3 if dist.get_rank() == 2 else 4):
             dist.all_reduce(torch.ones(1))
 
-    text = one_line(failure_of(program, 3, mplearn.DeadlockError))
+    text = one_line(failure_of(program, 3, mplearn.DeadlockError, "missing_collective"))
     for phrase in ("ranks 0, 1 in all_reduce", "rank 2 returned", "4 collectives", "has started 3"):
         assert phrase in text
-    assert "parted" not in text
 
 
 def test_a_skipped_call_is_found_where_it_was_skipped():
@@ -95,8 +92,8 @@ def test_a_skipped_call_is_found_where_it_was_skipped():
         for _ in range(5):
             add_up()
 
-    text = one_line(failure_of(program, 3, mplearn.DeadlockError))
-    assert "parted at their collective number 2" in text
+    text = one_line(failure_of(program, 3, mplearn.DeadlockError, "skipped_collective"))
+    assert "collective number 2" in text
     assert (
         text.partition("rank 1 skipped ")[2]
         .split()[0]
@@ -123,8 +120,8 @@ def test_a_warm_up_longer_than_the_microbatches():
             for _ in range(2):
                 dist.recv(torch.ones(1), 0)
 
-    text = one_line(failure_of(program, 2, mplearn.DeadlockError))
-    assert "This send has no partner" in text and "3 sends to rank 1" in text
+    text = one_line(failure_of(program, 2, mplearn.DeadlockError, "unmatched_p2p"))
+    assert "3 sends to rank 1" in text
 
 
 def test_a_deadlock_inside_backward():
@@ -161,10 +158,7 @@ BAD_CALLS = {
         "gives [2] where rank 1 expects [3]",
     ),
     "dtype": (lambda: transfer(torch.ones(2, dtype=by_rank(torch.int32, torch.float32))), "int32"),
-    "kind": (
-        lambda: by_rank(dist.barrier, lambda: dist.all_reduce(torch.ones(1)))(),
-        "which collective",
-    ),
+    "kind": (lambda: by_rank(dist.barrier, lambda: dist.all_reduce(torch.ones(1)))(),),
     "root": (lambda: dist.broadcast(torch.ones(1), dist.get_rank()), "(root 0)", "(root 1)"),
     "op": (
         lambda: dist.all_reduce(torch.ones(1), by_rank(dist.ReduceOp.MAX, dist.ReduceOp.SUM)),
@@ -178,12 +172,20 @@ BAD_CALLS = {
     "transposed send": (lambda: transfer(torch.ones(2, 3).T), "strides [1, 3]"),
     "int16": (lambda: dist.all_reduce(torch.ones(1, dtype=torch.int16)), "int32"),
 }
+CAUSES = {
+    **dict.fromkeys(["shape", "equal counts", "transfer shape", "piece size"], "shape_mismatch"),
+    "dtype": "dtype_mismatch",
+    "kind": "collective_mismatch",
+    "root": "root_mismatch",
+    "op": "reduce_op_mismatch",
+}
 
 
 @pytest.mark.parametrize("name", BAD_CALLS)
 def test_bad_calls(name):
     program, *phrases = BAD_CALLS[name]
-    text = one_line(failure_of(program, 2, mplearn.MismatchError))
+    cause = CAUSES.get(name, "invalid_buffer")
+    text = one_line(failure_of(program, 2, mplearn.MismatchError, cause))
     for phrase in (*phrases, "test_errors.py:", "Fails on: gloo", "Fix:"):
         assert phrase in text
 

@@ -10,6 +10,8 @@ import mplearn
 from tests.launch.programs import all_gather_single
 from tests.support import one_line
 
+pytestmark = pytest.mark.usefixtures("shared_modules")
+
 
 def wait_all(*handles):
     for handle in handles:

@@ -4,7 +4,6 @@ To search further: `MPLEARN_EXAMPLES=50 pytest ...` tries 50 times as many progr
 """
 
 import os
-import sys
 
 import pytest
 import torch
@@ -15,16 +14,9 @@ import mplearn
 from tests.simulator import generated
 from tests.simulator.generated import execute, expected_events, expected_results
 
+pytestmark = pytest.mark.usefixtures("shared_modules")
+
 programs = st.composite(generated.draw_program)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cached_bytecode(tmp_path_factory):
-    """Every rank imports `generated` anew, and compiling it would be most of a run's time."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "dont_write_bytecode", False)
-        patch.setattr(sys, "pycache_prefix", str(tmp_path_factory.mktemp("bytecode")))
-        yield
 
 
 def examples(count):

@@ -12,6 +12,8 @@ from mplearn.tracing import Trace
 from tests.simulator.torch_programs import PROGRAMS, save_and_load_under_another_layout
 from tests.support import assert_same
 
+pytestmark = pytest.mark.usefixtures("shared_modules")
+
 # Before torch 2.12 ZB-V has the last rank send to itself, which gloo cannot do.
 NAMES = [n for n in PROGRAMS if n != "ScheduleZBVZeroBubble" or torch.__version__ >= "2.12"]
 

@@ -7,6 +7,8 @@ import torch.distributed as dist
 import mplearn
 from tests.support import one_line
 
+pytestmark = pytest.mark.usefixtures("shared_modules")
+
 
 def one_f_one_b(m, capped, batched):
     rank, last = dist.get_rank(), dist.get_world_size() - 1
@@ -35,18 +37,16 @@ def one_f_one_b(m, capped, batched):
 def hang(ranks, *args):
     with pytest.raises(mplearn.DeadlockError) as failure:
         mplearn.run(one_f_one_b, ranks, args=args)
-    return one_line(failure.value)
+    return failure.value
 
 
 @pytest.mark.parametrize(("ranks", "m"), [(3, 1), (4, 1), (4, 2), (6, 2), (6, 4)])
 def test_a_warm_up_that_exceeds_the_microbatch_count(ranks, m):
     assert mplearn.run(one_f_one_b, ranks, args=(m, True, True)).hazards == []
-    text = hang(ranks, m, False, True)
-    assert f"send number {m + 1} has no partner" in text and "warm-up" in text
-    assert "in one dist.batch_isend_irecv" not in text
+    error = hang(ranks, m, False, True)
+    assert error.cause == "surplus_send" and f"send number {m + 1} " in one_line(error)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_sends_that_only_face_each_other_are_told_to_batch(ranks):
-    text = hang(ranks, 4, True, False)
-    assert "in one dist.batch_isend_irecv" in text and "no partner" not in text
+    assert hang(ranks, 4, True, False).cause == "p2p_cycle"

@@ -7,6 +7,7 @@ mismatch before gloo aborts on it, and most deadlocks long before any timeout.
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import tempfile
 import time
@@ -30,6 +31,9 @@ from mplearn.tracing.watchdog import Timeouts, Watchdog
 _GRACE_SECONDS = 0.3  # for the message that explains another to arrive
 _SILENT_SECONDS = 1.0
 _SHUTDOWN_SECONDS = 10.0
+_RUNS_ON_RANKS = re.compile(
+    r"mplearn\.(launch|parallel|models|training|checking|course\.exercises)"
+)
 
 
 def run_on_processes(pickled: bytes, options: RunOptions) -> tuple[list[bytes], Trace]:
@@ -47,8 +51,10 @@ def run_on_processes(pickled: bytes, options: RunOptions) -> tuple[list[bytes], 
 
 def rank_imports() -> list[str]:
     """What the fork server should have imported for a process that trains."""
-    # Every optimizer imports dynamo, slowly. It may start CUDA, which a fork would not survive.
-    return ["mplearn.launch.worker", *([] if torch.cuda.device_count() else ["torch._dynamo"])]
+    if torch.cuda.device_count():  # the rest may start CUDA, which a fork would not survive
+        return ["mplearn.launch.worker"]
+    in_use = [name for name in list(sys.modules) if _RUNS_ON_RANKS.match(name)]
+    return ["mplearn.launch.worker", "torch._dynamo", *in_use]  # every optimizer imports dynamo
 
 
 class _Team:
@@ -62,6 +68,7 @@ class _Team:
         self._positions: dict[int, Position] = {}
         self._gone: list[int] = []
         self._watchdog = Watchdog(Timeouts())
+        self._imports = rank_imports()
 
     def close(self) -> None:
         end_all(self._children)
@@ -71,7 +78,7 @@ class _Team:
     def start(self, task: RankTask, variables: dict[str, str]) -> None:
         outputs = [LabelledOutput.for_rank(s, task.rank) for s in (sys.stdout, sys.stderr)]
         self._outputs += outputs
-        self._children.append(Child(task, variables, outputs[0], outputs[1], rank_imports()))
+        self._children.append(Child(task, variables, outputs[0], outputs[1], self._imports))
 
     def results(self, limits: Timeouts) -> list[bytes]:
         everyone, self._watchdog = len(self._children), Watchdog(limits)
