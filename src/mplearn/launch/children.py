@@ -196,7 +196,7 @@ def _follow(children: Sequence[Child], sources: list[Any], seconds: float) -> li
     """Pass on the children's output until one of the sources can be read, or time is up."""
     deadline = time.monotonic() + seconds
     while True:
-        outputs = [output for child in children for output in child._outputs if output.is_open]
+        outputs: list[Any] = [each for child in children for each in child._outputs if each.is_open]
         ready: list[Any] = wait([*outputs, *sources], min(deadline - time.monotonic(), 1.0))
         for output in outputs:
             if output in ready:
