@@ -27,7 +27,7 @@ from mplearn.training.checkpoints.manifest import (
 WEIGHTS, MOMENTS = "model", ("exp_avg", "exp_avg_sq")  # each parameter has a tensor of each kind
 
 
-class StoredBox(NamedTuple):
+class BoxOnDisk(NamedTuple):
     offsets: Sequence[int]  # of its first element, in the whole tensor
     sizes: Sequence[int]
     file: str
@@ -38,7 +38,7 @@ class StoredBox(NamedTuple):
 class Index:
     updates: int  # AdamW's count of its steps
     streams: dict[str, int]  # each RandomStream's position
-    tensors: dict[str, list[StoredBox]]
+    tensors: dict[str, list[BoxOnDisk]]
 
     def write(self, folder: Path) -> None:
         (folder / INDEX).write_text(json.dumps(vars(self)) + "\n", encoding="ascii")
@@ -57,7 +57,7 @@ def read_index(checkpoint: Checkpoint) -> Index:
     file = checkpoint.path / INDEX
     try:
         content = json.loads(file.read_bytes())
-        tensors = {key: [StoredBox(*b) for b in boxes] for key, boxes in content["tensors"].items()}
+        tensors = {key: [BoxOnDisk(*b) for b in boxes] for key, boxes in content["tensors"].items()}
         index = Index(content["updates"], content["streams"], tensors)
         _check(index, checkpoint)
     except (*MALFORMED, RuntimeError) as error:  # torch's, for a model too large to describe
@@ -86,13 +86,13 @@ def _check(index: Index, checkpoint: Checkpoint) -> None:
         raise ValueError("its tensors are larger than its files")
 
 
-def _fits(box: StoredBox, shape: tuple[int, ...]) -> bool:
+def _fits(box: BoxOnDisk, shape: tuple[int, ...]) -> bool:
     return all(map(is_count, (box.start, *box.offsets, *box.sizes))) and all(
         at < at + size <= end for at, size, end in zip(box.offsets, box.sizes, shape, strict=True)
     )
 
 
-def _cover(boxes: list[StoredBox], shape: tuple[int, ...]) -> bool:
+def _cover(boxes: list[BoxOnDisk], shape: tuple[int, ...]) -> bool:
     """Boxes fill a tensor if their volumes add up and all corners but the tensor's own pair off."""
     unpaired = _corners([0] * len(shape), shape)
     for box in boxes:

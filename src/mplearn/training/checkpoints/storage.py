@@ -23,13 +23,13 @@ from torch.futures import Future
 
 from mplearn.training.checkpoints.boxes import Box
 from mplearn.training.checkpoints.disk import Seal, cause_of, seal_of
-from mplearn.training.checkpoints.index import Index, StoredBox
+from mplearn.training.checkpoints.index import BoxOnDisk, Index
 from mplearn.training.checkpoints.manifest import Checkpoint, Unusable
 
 
 def write_boxes(
     boxes: list[Box], shapes: dict[str, tuple[int, ...]], folder: Path
-) -> tuple[list[tuple[str, StoredBox]], dict[str, Seal]]:
+) -> tuple[list[tuple[str, BoxOnDisk]], dict[str, Seal]]:
     """Every rank calls this. It returns the boxes that fell to this one, and its file's seal."""
     writer = _Writer(folder)
     dcp.save({}, storage_writer=writer, planner=_SavePlanner(boxes, shapes))
@@ -38,7 +38,8 @@ def write_boxes(
 
 def read_into(boxes: Iterable[Box], checkpoint: Checkpoint, index: Index) -> None:
     """Resharding: fill each box from its overlaps with the stored boxes of the same tensor."""
-    for box, stored in ((box, stored) for box in boxes for stored in index.tensors[box.key]):
+    pairs = ((box, stored) for box in boxes for stored in index.tensors[box.key])
+    for box, stored in pairs:
         sides = zip(box.offsets, box.values.shape, stored.offsets, stored.sizes)
         overlap = [range(max(a, b), min(a + m, b + n)) for a, m, b, n in sides]
         if all(overlap):
@@ -46,7 +47,7 @@ def read_into(boxes: Iterable[Box], checkpoint: Checkpoint, index: Index) -> Non
             box.values[place].copy_(_read(checkpoint, stored, overlap))
 
 
-def _read(checkpoint: Checkpoint, box: StoredBox, part: list[range]) -> Tensor:
+def _read(checkpoint: Checkpoint, box: BoxOnDisk, part: list[range]) -> Tensor:
     """Only the bytes that `part` spans are read. Its ranges are those of the whole tensor."""
     dtype = checkpoint.stored_dtype
     strides = [math.prod(box.sizes[dim + 1 :]) for dim in range(len(part))]
@@ -88,7 +89,7 @@ class _Writer(dcp.FileSystemWriter):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, per_thread_copy_ahead=0, overwrite=False)  # 0: no CUDA stream
         self._folder = folder
-        self.stored: list[tuple[str, StoredBox]] = []
+        self.stored: list[tuple[str, BoxOnDisk]] = []
         self.seals: dict[str, Seal] = {}
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[Any]:
@@ -100,7 +101,7 @@ class _Writer(dcp.FileSystemWriter):
         for result in future.wait():
             chunk, at = chunks[result.index], result.storage_data
             start = _start_of_values(self._folder / at.relative_path, at.offset, at.length)
-            box = StoredBox(list(chunk.offsets), list(chunk.sizes), at.relative_path, start)
+            box = BoxOnDisk(list(chunk.offsets), list(chunk.sizes), at.relative_path, start)
             self.stored.append((result.index.fqn, box))
         names = {box.file for _, box in self.stored}
         self.seals = {name: seal_of(self._folder / name) for name in names}
