@@ -47,9 +47,9 @@ class VocabParallelEmbedding(ParallelModule):
         check_tokens(tokens, self.num_embeddings)
         elsewhere = (tokens < self.rows.start) | (tokens >= self.rows.stop)
         rows = (tokens - self.rows.start).masked_fill(elsewhere, 0)  # any row will do for those
-        partial_sum = F.embedding(rows, self.weight, self.padding_row)
-        partial_sum = partial_sum.masked_fill(elsewhere.unsqueeze(-1), 0)  # and their gradient
-        return reduce_from_group(partial_sum, self.group)  # all ranks but a token's own add zeros
+        vectors = F.embedding(rows, self.weight, self.padding_row)
+        partial_sum = vectors.masked_fill(elsewhere.unsqueeze(-1), 0)  # also stops their gradient
+        return reduce_from_group(partial_sum, self.group)  # one rank has each token; the rest add 0
 
     @classmethod
     def from_embedding(cls, embedding: nn.Embedding, group: Group = None) -> Self:

@@ -88,8 +88,7 @@ class SequenceParallelNorm(ParallelModule):
 class _LinearWithAllGather(torch.autograd.Function):
     """Forward: all-gather the tokens, then the matmul. Backward: reduce-scatter x's gradient.
 
-    W's gradient needs all of x. Keeping that would undo the saving in memory, so backward
-    gathers it again.
+    W's gradient needs all of x. Keeping that would save no memory, so backward gathers it again.
     """
 
     @staticmethod
