@@ -90,6 +90,7 @@ def test_a_forgotten_group_gets_no_misleading_guess(exercise_id, answer, guess):
 
 def test_the_exercises_are_those_of_the_catalogue():
     assert list(EXERCISES) == list(LESSON_OF)
+    assert {len(exercise.hints) for exercise in EXERCISES.values()} == {3}
 
 
 def test_all_that_is_off_limits_exists():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -32,14 +32,17 @@ ELEMENT = torch.float64.itemsize  # checks run in float64
 GROUPS = (members_of(3), members_of(2), members_of(4), members_of(3, subgroup=True))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Exercise:
     id: str
     answer_name: str  # the function or class that the answer cell defines
-    hints: tuple[str, str, str]  # a nudge, a pointer, an outline
     cases: Callable[[Any, Setting], Iterator[Case]]  # runs an answer, one case after another
-    is_blind: bool = False  # for a repair: the check says nothing until the code is changed
     advisers: Sequence[Adviser] = ()  # for mistakes that the general advice does not fit
+    is_blind: bool = False  # for a repair: the check says nothing until the code is changed
+    hints: tuple[str, ...] = ()
+
+    def with_hints(self, nudge: str, pointer: str, outline: str) -> Exercise:
+        return replace(self, hints=(nudge, pointer, outline))
 
     @property
     def lesson(self) -> str:

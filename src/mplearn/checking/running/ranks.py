@@ -73,6 +73,12 @@ class Observation:
         return [*events[self.first_call : end], *late, *stepping]
 
 
+def a_module(built: object) -> nn.Module:
+    if not isinstance(built, nn.Module):
+        raise InterfaceError(f"Expected this rank's nn.Module, but got {built!r:.60}.")
+    return built
+
+
 def join(members: tuple[int, ...]) -> dist.ProcessGroup | None:
     """The group of `members`, or None on a rank outside it."""
     if len(members) == dist.get_world_size():
@@ -107,9 +113,7 @@ class Trial:
             torch.manual_seed(self.common_seed)
         seen, inputs = Observation(dist.get_rank()), self.inputs[dist.get_rank(group)]
         with watching(self.off_limits, seen.borrowed):
-            module = self.shard(self.module.to(device()), group)
-            if not isinstance(module, nn.Module):
-                raise InterfaceError(f"Expected this rank's nn.Module, but got {module!r:.60}.")
+            module = a_module(self.shard(self.module.to(device()), group))
             values = {name: local(p).clone() for name, p in module.named_parameters()}
             seen.held_bytes, seen.view_of_more = held_bytes(module), view_of_more(module)
             optimizer = self.loop.optimizer(module) if self.loop else None

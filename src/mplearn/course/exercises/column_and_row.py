@@ -120,59 +120,39 @@ def _repair_bias(answer: Any, setting: Setting) -> Iterator[Case]:
 
 
 EXERCISES = [
-    Exercise(
-        id="conv1d_column",
-        answer_name="ColumnConv1D",
-        cases=_conv1d_column,
-        advisers=[_transposed],
-        hints=(
-            "A Conv1D stores its weight as [in, out]. Which dimension does a column layer split, "
-            "and what happens to the bias?",
-            "Forward sends nothing. But every rank uses all of x with its own columns: what does "
-            "that mean for x's gradient, and which of lesson 03's functions sees to it?",
-            "Keep this rank's shard of the weight's last dimension and of the bias as Parameters. In "
-            "forward, pass x through the function that sums in backward, then multiply and add.",
-        ),
+    Exercise("conv1d_column", "ColumnConv1D", _conv1d_column, [_transposed]).with_hints(
+        "A Conv1D stores its weight as [in, out]. Which dimension does a column layer split, "
+        "and what happens to the bias?",
+        "Forward sends nothing. But every rank uses all of x with its own columns: what does "
+        "that mean for x's gradient, and which of lesson 03's functions sees to it?",
+        "Keep this rank's shard of the weight's last dimension and of the bias as Parameters. In "
+        "forward, pass x through the function that sums in backward, then multiply and add.",
     ),
     Exercise(
-        id="conv1d_row",
-        answer_name="RowConv1D",
-        cases=_conv1d_row,
-        advisers=[_transposed, _summed_pieces, _bias_inside_the_sum],
-        hints=(
-            "x arrives already split along its features. Which dimension of an [in, out] weight "
-            "goes with them, and what is the product of the two pieces?",
-            "Each rank gets one term of the output. `torch.addmm` would add the bias to every term.",
-            "Keep this rank's shard of the weight's first dimension, and the whole bias. In forward, "
-            "multiply, sum the terms over the group, and only then add the bias.",
-        ),
+        "conv1d_row", "RowConv1D", _conv1d_row, [_transposed, _summed_pieces, _bias_inside_the_sum]
+    ).with_hints(
+        "x arrives already split along its features. Which dimension of an [in, out] weight "
+        "goes with them, and what is the product of the two pieces?",
+        "Each rank gets one term of the output. `torch.addmm` would add the bias to every term.",
+        "Keep this rank's shard of the weight's first dimension, and the whole bias. In forward, "
+        "multiply, sum the terms over the group, and only then add the bias.",
     ),
     Exercise(
-        id="gated_mlp",
-        answer_name="ParallelGatedMLP",
-        cases=_gated_mlp,
-        advisers=[_gated_mistake, _bias_inside_the_sum],
-        hints=(
-            "silu and the product treat each hidden feature on its own. How must gate and up be "
-            "split for a rank to have both halves of the same features?",
-            "gate and up are column layers, and down is a row layer. Two separate column layers "
-            "would each all-reduce their part of x's gradient. Can autograd add the parts first?",
-            "Shard gate's and up's outputs and down's inputs alike, and keep down's bias whole. In "
-            "forward, copy x to the group once and feed the result to both. Sum down's terms over "
-            "the group, then add its bias.",
-        ),
+        "gated_mlp", "ParallelGatedMLP", _gated_mlp, [_gated_mistake, _bias_inside_the_sum]
+    ).with_hints(
+        "silu and the product treat each hidden feature on its own. How must gate and up be "
+        "split for a rank to have both halves of the same features?",
+        "gate and up are column layers, and down is a row layer. Two separate column layers "
+        "would each all-reduce their part of x's gradient. Can autograd add the parts first?",
+        "Shard gate's and up's outputs and down's inputs alike, and keep down's bias whole. In "
+        "forward, copy x to the group once and feed the result to both. Sum down's terms over "
+        "the group, then add its bias.",
     ),
-    Exercise(
-        id="repair_bias",
-        answer_name="ShardedMLP",
-        cases=_repair_bias,
-        advisers=[_bias_inside_the_sum],
-        hints=(
-            "It is right on one rank, and right whenever the biases are zero. Compare it with the "
-            "whole MLP on three ranks.",
-            "Write out the sum that reduce_from_group computes. How often is each bias in it?",
-            "A rank's term should hold only what differs between ranks. What they all share belongs "
-            "after the sum. Dividing by the number of ranks would mend the output, not the gradient.",
-        ),
+    Exercise("repair_bias", "ShardedMLP", _repair_bias, [_bias_inside_the_sum]).with_hints(
+        "It is right on one rank, and right whenever the biases are zero. Compare it with the "
+        "whole MLP on three ranks.",
+        "Write out the sum that reduce_from_group computes. How often is each bias in it?",
+        "A rank's term should hold only what differs between ranks. What they all share belongs "
+        "after the sum. Dividing by the number of ranks would mend the output, not the gradient.",
     ),
 ]

@@ -170,82 +170,76 @@ _ALREADY_WHOLE = _if_input_gradient(
 
 EXERCISES = [
     Exercise(
-        id="copy_to_group",
-        answer_name="CopyToGroup",
-        cases=_Contract("replicated", "replicated", True, forward_cost=0, backward_cost=1),
-        hints=(
-            "Every rank already has x, so forward has nothing to move. But each rank then uses x in "
-            "its own way. What does that make the gradient that arrives: whole, a piece, or a term?",
-            f"backward needs the group, so forward must leave it on `ctx`. {_RETURNS}",
-            "Forward: remember the group, return x. Backward: make a contiguous copy of the "
-            "gradient, sum it over the group, and return that.",
-        ),
+        "copy_to_group",
+        "CopyToGroup",
+        _Contract("replicated", "replicated", True, forward_cost=0, backward_cost=1),
+    ).with_hints(
+        "Every rank already has x, so forward has nothing to move. But each rank then uses x in "
+        "its own way. What does that make the gradient that arrives: whole, a piece, or a term?",
+        f"backward needs the group, so forward must leave it on `ctx`. {_RETURNS}",
+        "Forward: remember the group, return x. Backward: make a contiguous copy of the "
+        "gradient, sum it over the group, and return that.",
     ),
     Exercise(
-        id="reduce_from_group",
-        answer_name="ReduceFromGroup",
-        cases=_Contract("partial", "replicated", False, forward_cost=1, backward_cost=0),
-        advisers=[_ALREADY_WHOLE],
-        hints=(
-            "After the sum, all ranks compute one and the same loss. Is any part of the sum's "
-            "gradient missing on any rank?",
-            f"all_reduce works in place, and the caller may still need x. {_RETURNS}",
-            "Forward: sum a copy of x over the group. Backward: each term enters the sum with a "
-            "factor of 1, so no communication is needed.",
-        ),
+        "reduce_from_group",
+        "ReduceFromGroup",
+        _Contract("partial", "replicated", False, forward_cost=1, backward_cost=0),
+        [_ALREADY_WHOLE],
+    ).with_hints(
+        "After the sum, all ranks compute one and the same loss. Is any part of the sum's "
+        "gradient missing on any rank?",
+        f"all_reduce works in place, and the caller may still need x. {_RETURNS}",
+        "Forward: sum a copy of x over the group. Backward: each term enters the sum with a "
+        "factor of 1, so no communication is needed.",
     ),
     Exercise(
-        id="split_to_group",
-        answer_name="SplitToGroup",
-        cases=_Contract("replicated", "sharded", False, forward_cost=0, backward_cost=0.5),
-        advisers=[_ONLY_A_PIECE],
-        hints=(
-            "x is replicated, so every rank must end up with its whole gradient. Which part of it "
-            "reaches this rank, and who has the rest?",
-            "Padding with zeros and summing is right, but sends twice the budget. Which collective "
-            "joins pieces without adding? Its buffers must be contiguous.",
-            "Forward: cut x along dim and return a copy of piece `dist.get_rank(group)`. Backward: "
-            "gather every rank's gradient into a list, and join the list along dim.",
-        ),
+        "split_to_group",
+        "SplitToGroup",
+        _Contract("replicated", "sharded", False, forward_cost=0, backward_cost=0.5),
+        [_ONLY_A_PIECE],
+    ).with_hints(
+        "x is replicated, so every rank must end up with its whole gradient. Which part of it "
+        "reaches this rank, and who has the rest?",
+        "Padding with zeros and summing is right, but sends twice the budget. Which collective "
+        "joins pieces without adding? Its buffers must be contiguous.",
+        "Forward: cut x along dim and return a copy of piece `dist.get_rank(group)`. Backward: "
+        "gather every rank's gradient into a list, and join the list along dim.",
     ),
     Exercise(
-        id="gather_from_group",
-        answer_name="GatherFromGroup",
-        cases=_Contract("sharded", "replicated", False, forward_cost=0.5, backward_cost=0),
-        advisers=[_ALREADY_WHOLE],
-        hints=(
-            "This is SplitToGroup with its two directions exchanged.",
-            "All ranks go on to the same loss, so each gets the same whole gradient. Which part of "
-            "that belongs to the piece that this rank put in?",
-            "Forward: gather the pieces into a list and join it along dim. Backward: cut the "
-            "gradient along dim, and return the piece at this rank's place in the group.",
-        ),
+        "gather_from_group",
+        "GatherFromGroup",
+        _Contract("sharded", "replicated", False, forward_cost=0.5, backward_cost=0),
+        [_ALREADY_WHOLE],
+    ).with_hints(
+        "This is SplitToGroup with its two directions exchanged.",
+        "All ranks go on to the same loss, so each gets the same whole gradient. Which part of "
+        "that belongs to the piece that this rank put in?",
+        "Forward: gather the pieces into a list and join it along dim. Backward: cut the "
+        "gradient along dim, and return the piece at this rank's place in the group.",
     ),
     Exercise(
-        id="all_gather",
-        answer_name="AllGather",
-        cases=_Contract("sharded", "replicated", True, forward_cost=0.5, backward_cost=0.5),
-        advisers=[_ONLY_A_TERM],
-        hints=(
-            "Forward is GatherFromGroup's. But now each rank does something different with the "
-            "result. Is the gradient that arrives still the whole one?",
-            "Each rank holds one term of every piece's gradient, and needs only its own piece, "
-            "summed. Summing everything and then cutting sends twice the budget.",
-            "Backward: cut the gradient along dim into a list with one piece for each rank, and use "
-            "the collective that sums piece i onto rank i, into a new contiguous buffer.",
-        ),
+        "all_gather",
+        "AllGather",
+        _Contract("sharded", "replicated", True, forward_cost=0.5, backward_cost=0.5),
+        [_ONLY_A_TERM],
+    ).with_hints(
+        "Forward is GatherFromGroup's. But now each rank does something different with the "
+        "result. Is the gradient that arrives still the whole one?",
+        "Each rank holds one term of every piece's gradient, and needs only its own piece, "
+        "summed. Summing everything and then cutting sends twice the budget.",
+        "Backward: cut the gradient along dim into a list with one piece for each rank, and use "
+        "the collective that sums piece i onto rank i, into a new contiguous buffer.",
     ),
     Exercise(
-        id="reduce_scatter",
-        answer_name="ReduceScatter",
-        cases=_Contract("partial", "sharded", False, forward_cost=0.5, backward_cost=0.5),
-        advisers=[_ONLY_A_PIECE],
-        hints=(
-            "This is AllGather with its two directions exchanged.",
-            "This rank's term went into every rank's piece of the sum. Whose gradients does it "
-            "need, and do they have to be added, or only joined?",
-            "Forward: cut x along dim, and sum piece i onto rank i. Backward: gather the ranks' "
-            "gradients and join them along dim.",
-        ),
+        "reduce_scatter",
+        "ReduceScatter",
+        _Contract("partial", "sharded", False, forward_cost=0.5, backward_cost=0.5),
+        [_ONLY_A_PIECE],
+    ).with_hints(
+        "This is AllGather with its two directions exchanged.",
+        "This rank's term went into every rank's piece of the sum. Whose gradients does it "
+        "need, and do they have to be added, or only joined?",
+        "Forward: cut x along dim, and sum piece i onto rank i. Backward: gather the ranks' "
+        "gradients and join them along dim.",
     ),
 ]

@@ -132,45 +132,30 @@ def _ring_shift(answer: Any, setting: Setting) -> Iterator[Case]:
 
 EXERCISES = [
     Exercise(
-        id="all_reduce_from_two",
-        answer_name="all_reduce_from_two",
-        cases=_all_reduce_from_two,
-        advisers=[used_a_calls_result],
-        hints=(
-            "An all-reduce does two things: it adds, and it leaves the result everywhere. Several "
-            "pairs of collectives do that, but in most of them some rank sends more than its share.",
-            "Spread the adding evenly: after the first collective, each rank should hold the "
-            "finished sum of one n-th of the rows.",
-            "Cut x into n pieces along dimension 0. Use the collective that sums piece i onto rank "
-            "i, into a new buffer. Then use the one that gives every rank all pieces, and join them.",
-        ),
+        "all_reduce_from_two", "all_reduce_from_two", _all_reduce_from_two, [used_a_calls_result]
+    ).with_hints(
+        "An all-reduce does two things: it adds, and it leaves the result everywhere. Several "
+        "pairs of collectives do that, but in most of them some rank sends more than its share.",
+        "Spread the adding evenly: after the first collective, each rank should hold the "
+        "finished sum of one n-th of the rows.",
+        "Cut x into n pieces along dimension 0. Use the collective that sums piece i onto rank "
+        "i, into a new buffer. Then use the one that gives every rank all pieces, and join them.",
     ),
-    Exercise(
-        id="ring_all_reduce",
-        answer_name="ring_all_reduce",
-        cases=_ring_all_reduce,
-        advisers=[_wrong_buffer],
-        hints=(
-            "Passing whole tensors round the ring is over budget. Pass one chunk in each step, and "
-            "go round twice: once to add, and once to share the finished chunks.",
-            "In step k = 1, 2, ... of the first lap, rank r sends chunk (r - k) % n and adds what "
-            "arrives to chunk (r - k - 1) % n. Which chunk is finished on rank r after n - 1 steps?",
-            "Clone x and cut it with `tensor_split`; the chunks are views of the clone. In each of "
-            "2(n - 1) steps, batch one send with one receive into a buffer shaped like the arriving "
-            "chunk. The chunk that arrives is the one to send next. Add it in the first n - 1 steps, "
-            "and copy it in the rest.",
-        ),
+    Exercise("ring_all_reduce", "ring_all_reduce", _ring_all_reduce, [_wrong_buffer]).with_hints(
+        "Passing whole tensors round the ring is over budget. Pass one chunk in each step, and "
+        "go round twice: once to add, and once to share the finished chunks.",
+        "In step k = 1, 2, ... of the first lap, rank r sends chunk (r - k) % n and adds what "
+        "arrives to chunk (r - k - 1) % n. Which chunk is finished on rank r after n - 1 steps?",
+        "Clone x and cut it with `tensor_split`; the chunks are views of the clone. In each of "
+        "2(n - 1) steps, batch one send with one receive into a buffer shaped like the arriving "
+        "chunk. The chunk that arrives is the one to send next. Add it in the first n - 1 steps, "
+        "and copy it in the rest.",
     ),
-    Exercise(
-        id="repair_ring_shift",
-        answer_name="ring_shift",
-        cases=_ring_shift,
-        hints=(
-            "The values are right. Run it with `mplearn.run` and read `run.hazards`.",
-            "NCCL works through each rank's calls in the order of issue. What is first in every "
-            "rank's queue, and what does that need in order to finish?",
-            "Either hand the send and the receive to torch together, so that they progress together, "
-            "or have some ranks start with the receive. Make sure that it also works on 3 ranks.",
-        ),
+    Exercise("repair_ring_shift", "ring_shift", _ring_shift).with_hints(
+        "The values are right. Run it with `mplearn.run` and read `run.hazards`.",
+        "NCCL works through each rank's calls in the order of issue. What is first in every "
+        "rank's queue, and what does that need in order to finish?",
+        "Either hand the send and the receive to torch together, so that they progress together, "
+        "or have some ranks start with the receive. Make sure that it also works on 3 ranks.",
     ),
 ]

@@ -21,6 +21,7 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from mplearn.checking import Budget, Case, Finding
 from mplearn.checking.comparing import Experiment, Setting
 from mplearn.checking.report import InterfaceError
+from mplearn.checking.running.ranks import a_module
 from mplearn.course.advice import Advice, Fix, backward_calls, raised
 from mplearn.course.exercise import GROUPS, Exercise, random_tensor
 from mplearn.course.exercises import off_limits
@@ -128,14 +129,12 @@ class _Pooler(nn.Module):
         return self.out(torch.tanh(x + torch.sin(positions[:, None] * rates)).mean(1))
 
 
-def _build_then_move(answer: Any, full: nn.Module, group: dist.ProcessGroup) -> Any:
-    module = answer(full.cpu(), group)
-    return module.to(device()) if isinstance(module, nn.Module) else module
-
-
 def _repair_devices(answer: Any, setting: Setting) -> Iterator[Case]:
     x = random_tensor(_BATCH, _SEQUENCE, _FEATURES, setting=setting)
-    shard = functools.partial(_build_then_move, answer)
+
+    def shard(full: nn.Module, group: dist.ProcessGroup) -> nn.Module:
+        return a_module(answer(full.cpu(), group)).to(device())  # built first, and then moved
+
     experiment = Experiment(_Pooler(), shard, x, input=Shard(1), off_limits=off_limits.LAYERS)
 
     def run(members: tuple[int, ...], setting: Setting, where: str) -> Case:
@@ -167,31 +166,19 @@ def _placement_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
 
 
 EXERCISES = [
-    Exercise(
-        id="dtensor_plan",
-        answer_name="block_plan",
-        cases=_dtensor_plan,
-        advisers=[_plan_mistake],
-        hints=(
-            "You sharded this MLP by hand in lesson 04. Which layers were column layers, which was "
-            "the row layer, and where did the one `copy_to_group` go?",
-            "Uneven pieces must stay DTensors between the layers. And backward all-reduces wherever "
-            "a plain replicated tensor became a DTensor, so let that happen only once.",
-            "Four entries. One for `mlp` itself prepares its input as a replicated DTensor. gate "
-            "and up are column layers that do not unwrap their outputs, and down is a row layer.",
-        ),
+    Exercise("dtensor_plan", "block_plan", _dtensor_plan, [_plan_mistake]).with_hints(
+        "You sharded this MLP by hand in lesson 04. Which layers were column layers, which was "
+        "the row layer, and where did the one `copy_to_group` go?",
+        "Uneven pieces must stay DTensors between the layers. And backward all-reduces wherever "
+        "a plain replicated tensor became a DTensor, so let that happen only once.",
+        "Four entries. One for `mlp` itself prepares its input as a replicated DTensor. gate "
+        "and up are column layers that do not unwrap their outputs, and down is a row layer.",
     ),
-    Exercise(
-        id="repair_devices",
-        answer_name="ShardedPooler",
-        cases=_repair_devices,
-        advisers=[_placement_mistake],
-        hints=(
-            "Find each line that makes a tensor from nothing. On which device does it land?",
-            "Forward has a neighbour to take the device from. `__init__` has none, because the "
-            "module is moved only later. What does `.to(device)` move?",
-            "Make the lengths and the range of positions on x's device, and register the rates as "
-            "a buffer.",
-        ),
+    Exercise("repair_devices", "ShardedPooler", _repair_devices, [_placement_mistake]).with_hints(
+        "Find each line that makes a tensor from nothing. On which device does it land?",
+        "Forward has a neighbour to take the device from. `__init__` has none, because the "
+        "module is moved only later. What does `.to(device)` move?",
+        "Make the lengths and the range of positions on x's device, and register the rates as "
+        "a buffer.",
     ),
 ]

@@ -286,56 +286,37 @@ def _split_conv1d(answer: Any, setting: Setting) -> Iterator[Case]:
 
 
 EXERCISES = [
-    Exercise(
-        id="column_split",
-        answer_name="split_columns",
-        cases=_split_linear(by_columns=True),
-        hints=(
-            "Print `linear.weight.shape`. Which of its dimensions counts the output features?",
-            "nn.Linear stores W transposed, so W's columns are the stored weight's rows. There is "
-            "one bias for each output, so the bias is cut at the same places.",
-            "Cut the weight and the bias (if there is one) with `tensor_split`. For each piece make "
-            "an nn.Linear of that size, and put a detached clone of the piece in it as a Parameter.",
-        ),
+    Exercise("column_split", "split_columns", _split_linear(by_columns=True)).with_hints(
+        "Print `linear.weight.shape`. Which of its dimensions counts the output features?",
+        "nn.Linear stores W transposed, so W's columns are the stored weight's rows. There is "
+        "one bias for each output, so the bias is cut at the same places.",
+        "Cut the weight and the bias (if there is one) with `tensor_split`. For each piece make "
+        "an nn.Linear of that size, and put a detached clone of the piece in it as a Parameter.",
+    ),
+    Exercise("row_split", "split_rows", _split_linear(by_columns=False)).with_hints(
+        "The shards' outputs are added up. How many times does the bias end up in that sum?",
+        "W's rows are the stored weight's columns: dimension 1. The bias cannot be cut along "
+        "the inputs, since it has no such dimension.",
+        "Cut the weight with `tensor_split` along dimension 1. Make an nn.Linear for each piece. "
+        "Give the whole bias to one of them, and build the others with `bias=False`.",
     ),
     Exercise(
-        id="row_split",
-        answer_name="split_rows",
-        cases=_split_linear(by_columns=False),
-        hints=(
-            "The shards' outputs are added up. How many times does the bias end up in that sum?",
-            "W's rows are the stored weight's columns: dimension 1. The bias cannot be cut along "
-            "the inputs, since it has no such dimension.",
-            "Cut the weight with `tensor_split` along dimension 1. Make an nn.Linear for each piece. "
-            "Give the whole bias to one of them, and build the others with `bias=False`.",
-        ),
+        "input_gradient", "input_gradient", _input_gradient, [_assumes_even_shards]
+    ).with_hints(
+        "For one whole nn.Linear, y = x @ weight.T. Which product of grad_output and weight "
+        "has the shape of x?",
+        "Shard r made `len(weights[r])` columns of the output, so only those columns of "
+        "grad_output concern it. Every shard read all of x.",
+        "Cut grad_output along its last dimension into pieces as wide as the shards. Multiply "
+        "each by its shard's weight, which gives one term of x's shape. Combine the terms.",
     ),
-    Exercise(
-        id="input_gradient",
-        answer_name="input_gradient",
-        cases=_input_gradient,
-        advisers=[_assumes_even_shards],
-        hints=(
-            "For one whole nn.Linear, y = x @ weight.T. Which product of grad_output and weight "
-            "has the shape of x?",
-            "Shard r made `len(weights[r])` columns of the output, so only those columns of "
-            "grad_output concern it. Every shard read all of x.",
-            "Cut grad_output along its last dimension into pieces as wide as the shards. Multiply "
-            "each by its shard's weight, which gives one term of x's shape. Combine the terms.",
-        ),
-    ),
-    Exercise(
-        id="conv1d_split",
-        answer_name="SplitConv1D",
-        cases=_split_conv1d,
-        hints=(
-            "A Conv1D's weight is stored as [in, out], just like W in the lesson. Which dimension "
-            "holds the outputs now?",
-            "Parameters in a plain Python list are invisible to the module: use nn.ParameterList. "
-            "`torch.addmm(bias, rows, weight)` takes matrices only.",
-            "In __init__, cut weight and bias by outputs and keep clones as Parameters. In forward, "
-            "flatten x to [tokens, in], do one addmm for each shard, join the results side by side, "
-            "and restore the leading dimensions.",
-        ),
+    Exercise("conv1d_split", "SplitConv1D", _split_conv1d).with_hints(
+        "A Conv1D's weight is stored as [in, out], just like W in the lesson. Which dimension "
+        "holds the outputs now?",
+        "Parameters in a plain Python list are invisible to the module: use nn.ParameterList. "
+        "`torch.addmm(bias, rows, weight)` takes matrices only.",
+        "In __init__, cut weight and bias by outputs and keep clones as Parameters. In forward, "
+        "flatten x to [tokens, in], do one addmm for each shard, join the results side by side, "
+        "and restore the leading dimensions.",
     ),
 ]

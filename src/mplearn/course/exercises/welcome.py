@@ -81,16 +81,10 @@ def _global_mean(answer: Any, setting: Setting) -> Iterator[Case]:
 
 
 EXERCISES = [
-    Exercise(
-        id="global_mean",
-        answer_name="global_mean",
-        cases=_global_mean,
-        advisers=[used_a_calls_result],
-        hints=(
-            "A mean is one number divided by another. Can each of the two be added up over ranks?",
-            "all_reduce adds tensors, in place, and returns nothing. A length is a Python int, so "
-            "it has to be put into a tensor first: `piece.new_tensor(...)` does that.",
-            "Work out this rank's sum and its count. Add each up over the group. Only then divide.",
-        ),
+    Exercise("global_mean", "global_mean", _global_mean, [used_a_calls_result]).with_hints(
+        "A mean is one number divided by another. Can each of the two be added up over ranks?",
+        "all_reduce adds tensors, in place, and returns nothing. A length is a Python int, so "
+        "it has to be put into a tensor first: `piece.new_tensor(...)` does that.",
+        "Work out this rank's sum and its count. Add each up over the group. Only then divide.",
     )
 ]

@@ -31,6 +31,7 @@ STATE = "optimizer state"
 _VOCAB, _ROWS, _SEQUENCE = 7, 13, 5
 _NARROW, _WIDE, _LAYERS = 37, 41, 8
 _WHOLE_LAYERS = 3  # room for a weight, its gradient, and the copies that padding and joining make
+_on_own_rows = functools.partial(Experiment, input=Shard(0), off_limits=off_limits.DATA_PARALLEL)
 
 
 def _replica(full: nn.Module, group: dist.ProcessGroup) -> nn.Module:
@@ -67,14 +68,8 @@ def mean_cases(answer: Any, setting: Setting) -> Iterator[Case]:
     gaps = lengths.index_fill(0, torch.tensor([5, 6, 7, 8, 11]), 0)
     for counted, groups in (lengths, GROUPS), (gaps, GROUPS[:1]):
         targets = labels.masked_fill(torch.arange(_SEQUENCE) >= counted[:, None], IGNORE_INDEX)
-        experiment = Experiment(
-            model,
-            _replica,
-            (tokens, targets),
-            input=Shard(0),
-            step=functools.partial(step, counted is gaps),
-            off_limits=off_limits.DATA_PARALLEL,
-        )
+        each_step = functools.partial(step, counted is gaps)
+        experiment = _on_own_rows(model, _replica, (tokens, targets), step=each_step)
         for members in groups:
             allowed = ring_all_reduce_bytes(elements + 2, len(members))
             detail = f" with unequal microbatches, {PADDED}" if counted is gaps else ""
@@ -138,13 +133,11 @@ def optimizer_cases(answer: Any, setting: Setting) -> Iterator[Case]:
     adam = functools.partial(torch.optim.AdamW, lr=0.01, weight_decay=0.1)
     # SGD first: Adam would hide a gradient of the wrong scale.
     for name, make, moments, groups in ("SGD", sgd, 1, GROUPS[:1]), ("AdamW", adam, 2, GROUPS):
-        experiment = Experiment(
+        experiment = _on_own_rows(
             model,
             _replica,
             x,
-            input=Shard(0),
             output=Shard(0),
-            off_limits=off_limits.DATA_PARALLEL,
             optimizer=functools.partial(_Supervised, answer, make),
             reference_optimizer=functools.partial(_on_all_parameters, make),
         )
@@ -195,14 +188,8 @@ def zero3_cases(answer: Any, setting: Setting) -> Iterator[Case]:
     shapes = [(_NARROW, _WIDE), (_WIDE, _NARROW)] * (_LAYERS // 2)
     stack = nn.Sequential(*(part for shape in shapes for part in (nn.Linear(*shape), nn.Tanh())))
     batch, sequence = 5, 2
-    experiment = Experiment(
-        stack,
-        shard,
-        random_tensor(batch, sequence, _NARROW, setting=setting),
-        input=Shard(0),
-        output=Shard(0),
-        off_limits=off_limits.DATA_PARALLEL,
-    )
+    x = random_tensor(batch, sequence, _NARROW, setting=setting)
+    experiment = _on_own_rows(stack, shard, x, output=Shard(0))
     trained = replace(experiment, optimizer=lambda m: torch.optim.SGD(m.parameters(), lr=0.001))
     for members in GROUPS:
         n, is_first = len(members), members == GROUPS[0]  # steps and peaks are slow to check

@@ -84,48 +84,34 @@ def _zero3_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
 
 EXERCISES = [
     Exercise(
-        id="mean_over_replicas",
-        answer_name="backward_on_batch",
-        cases=cases.mean_cases,
-        advisers=[_mean_mistake],
-        hints=(
-            "The loss is the sum of every counted token's loss, over their number. Which of the two "
-            "can be known before any forward pass?",
-            "Divide each microbatch's summed loss by the count over all microbatches and all ranks. "
-            "Then nothing is left to do but add: first in `.grad`, and then over the ranks.",
-            "Count this rank's tokens, and all-reduce the count. For each microbatch, take the summed "
-            "cross-entropy of the logits over that count, and call backward. Join all the gradients, "
-            "all-reduce them once and put them back. All-reduce the loss too.",
-        ),
+        "mean_over_replicas", "backward_on_batch", cases.mean_cases, [_mean_mistake]
+    ).with_hints(
+        "The loss is the sum of every counted token's loss, over their number. Which of the two "
+        "can be known before any forward pass?",
+        "Divide each microbatch's summed loss by the count over all microbatches and all ranks. "
+        "Then nothing is left to do but add: first in `.grad`, and then over the ranks.",
+        "Count this rank's tokens, and all-reduce the count. For each microbatch, take the summed "
+        "cross-entropy of the logits over that count, and call backward. Join all the gradients, "
+        "all-reduce them once and put them back. All-reduce the loss too.",
     ),
     Exercise(
-        id="sharded_optimizer",
-        answer_name="FlatShardedOptimizer",
-        cases=cases.optimizer_cases,
-        advisers=[_optimizer_mistake],
-        hints=(
-            "The inner optimizer treats each element on its own, so it does not care which "
-            "parameter an element came from. What if the whole model were one vector?",
-            "Give the inner optimizer one tensor: this rank's piece of that vector. The gradients, "
-            "joined in the same order, are partial, and the piece needs its part of their sum.",
-            "At the start, join the flattened parameters and keep a copy of your piece. In a step, "
-            "join the gradients, reduce-scatter them into the piece's `.grad`, step, all-gather the "
-            "pieces and copy each part into its parameter. `zero_grad` clears the model's gradients.",
-        ),
+        "sharded_optimizer", "FlatShardedOptimizer", cases.optimizer_cases, [_optimizer_mistake]
+    ).with_hints(
+        "The inner optimizer treats each element on its own, so it does not care which "
+        "parameter an element came from. What if the whole model were one vector?",
+        "Give the inner optimizer one tensor: this rank's piece of that vector. The gradients, "
+        "joined in the same order, are partial, and the piece needs its part of their sum.",
+        "At the start, join the flattened parameters and keep a copy of your piece. In a step, "
+        "join the gradients, reduce-scatter them into the piece's `.grad`, step, all-gather the "
+        "pieces and copy each part into its parameter. `zero_grad` clears the model's gradients.",
     ),
-    Exercise(
-        id="zero3_linear",
-        answer_name="Zero3Linear",
-        cases=cases.zero3_cases,
-        advisers=[_zero3_mistake],
-        hints=(
-            "Start with lesson 03's `all_gather` and `F.linear`, and read the report. What does "
-            "autograd keep from forward in order to find the input's gradient?",
-            "Inside the forward of a `torch.autograd.Function` nothing is recorded, and you choose "
-            "what is saved. Backward needs the whole weight too, but it can fetch it for itself.",
-            "Forward: gather the weight and the bias, compute, and save only x and the weight's "
-            "piece. Backward: gather the weight again for x's gradient, form the whole weight's and "
-            "bias's gradients from this rank's tokens, and reduce-scatter them.",
-        ),
+    Exercise("zero3_linear", "Zero3Linear", cases.zero3_cases, [_zero3_mistake]).with_hints(
+        "Start with lesson 03's `all_gather` and `F.linear`, and read the report. What does "
+        "autograd keep from forward in order to find the input's gradient?",
+        "Inside the forward of a `torch.autograd.Function` nothing is recorded, and you choose "
+        "what is saved. Backward needs the whole weight too, but it can fetch it for itself.",
+        "Forward: gather the weight and the bias, compute, and save only x and the weight's "
+        "piece. Backward: gather the weight again for x's gradient, form the whole weight's and "
+        "bias's gradients from this rank's tokens, and reduce-scatter them.",
     ),
 ]

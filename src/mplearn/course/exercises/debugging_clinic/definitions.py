@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -147,64 +148,40 @@ def _sharded_sgd(answer: Any, setting: Setting) -> Iterator[Case]:
         yield experiment.run(members, setting, budget)
 
 
-def _repair(number: int, name: str, cases: Any, *hints: Any, **more: Any) -> Exercise:
-    more |= {"cases": cases, "hints": hints}
-    return Exercise(id=f"clinic_{number}", answer_name=name, is_blind=True, **more)
-
+_blind = partial(Exercise, is_blind=True)
 
 EXERCISES = [
-    _repair(
-        1,
-        "column_means",
-        _column_means,
+    _blind("clinic_1", "column_means", _column_means, [used_a_calls_result]).with_hints(
         "Run it with `mplearn.run` on 2 ranks, with inputs as unlike as the statement allows.",
         "Count the collectives that each rank makes. What does that count depend on?",
         "Every rank must make the same calls, however many rows it has. Add up your own batches "
         "first, and communicate after the loop.",
-        advisers=[used_a_calls_result],
     ),
-    _repair(
-        2,
-        "average",
-        _average,
+    _blind("clinic_2", "average", _average, [used_a_calls_result]).with_hints(
         "Run it with `mplearn.run`, and read all that comes back, not only the results.",
         "Between an asynchronous call and its `wait()`, who owns the buffer?",
         "Touch a bucket only before its all-reduce starts, or after the wait for it. Every handle "
         "needs its wait.",
-        advisers=[used_a_calls_result],
     ),
-    _repair(
-        3,
-        "gather_features",
-        _gather_features,
+    _blind("clinic_3", "gather_features", _gather_features).with_hints(
         "What is too tidy about the test that it passed? Make each such thing awkward, and compare "
         "with one device.",
         "Forward is right. For 13 features on 3 ranks, write down where each piece starts.",
         "A rank's piece of the gradient starts where the pieces of the ranks before it end.",
     ),
-    _repair(
-        4,
-        "ShardedSwiGLU",
-        _swiglu,
+    _blind("clinic_4", "ShardedSwiGLU", _swiglu).with_hints(
         "Shrink it to 2 ranks and 2 hidden features, and find the first tensor that differs.",
         "Which rows of `gate_up` does rank 0 hold, and which of them does it take for the gate?",
         "Cut the matrix into its gate half and its up half. Take this rank's shard of each, and "
         "join the two.",
     ),
-    _repair(
-        5,
-        "load_stage",
-        _load_stage,
+    _blind("clinic_5", "load_stage", _load_stage, [_layers_left_out]).with_hints(
         "Give it a tiny checkpoint with numbers that you can recognise, and print what comes back.",
         "Print the keys of `stage.state_dict()` on each rank, beside the checkpoint's.",
         "Find the number of this rank's first layer in the whole model. Then either name the "
         "stage's layers from that number on, or renumber the checkpoint's keys.",
-        advisers=[_layers_left_out],
     ),
-    _repair(
-        6,
-        "ShardedSGD",
-        _sharded_sgd,
+    _blind("clinic_6", "ShardedSGD", _sharded_sgd).with_hints(
         "What did its test stop short of? Compare with `torch.optim.SGD` on one device.",
         "Step 1 is right and step 2 is not. What must step 1 leave behind for step 2?",
         "`master = ...` gives a local name to a new tensor, and `self.masters` keeps the old one. "

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mplearn.checking.report import InterfaceError
+from mplearn.checking.running.ranks import a_module
 from mplearn.launch import device
 
 
@@ -44,10 +44,7 @@ class LoadedStage(nn.Module):
 
     def __init__(self, load: Any, full: nn.Module, group: dist.ProcessGroup) -> None:
         super().__init__()
-        stage = load(full.state_dict(), group)
-        if not isinstance(stage, nn.Module):
-            raise InterfaceError(f"Expected this rank's nn.Module, but got {stage!r:.60}.")
-        self.stage, self.group = stage.to(device()), group
+        self.stage, self.group = a_module(load(full.state_dict(), group)).to(device()), group
 
     def step(self, x: Any, shape: torch.Size) -> Tensor | None:
         ranks = dist.get_process_group_ranks(self.group)

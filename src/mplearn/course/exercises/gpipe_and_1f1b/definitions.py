@@ -162,73 +162,66 @@ def _repair_loss_scale(answer: Any, setting: Setting) -> Iterator[Case]:
 
 EXERCISES = [
     Exercise(
-        id="gpipe_step",
-        answer_name="gpipe_step",
-        cases=_gpipe_step,
-        advisers=[
+        "gpipe_step",
+        "gpipe_step",
+        _gpipe_step,
+        [
             advice.everybody_sends_first("Finish every forward before the first backward."),
             advice.no_gradient_to_send,
             advice.gradients_do_not_add_up,
         ],
-        hints=(
-            "There are two loops over the microbatches. What must the first keep, so that the "
-            "second can go backward and has something to send?",
-            "A buffer's shape depends on the microbatch and on the boundary. The microbatches are "
-            "unequal, so what does each one's loss count for? And `src` and `dst` are world ranks.",
-            "Forward: take a piece of x, or receive one and make it require a gradient. Run the "
-            "stage. Send the output, or make it a summed loss over the batch's size. Keep both ends. "
-            "Backward: receive a gradient unless you are last, run backward, and send the input's.",
-        ),
+    ).with_hints(
+        "There are two loops over the microbatches. What must the first keep, so that the "
+        "second can go backward and has something to send?",
+        "A buffer's shape depends on the microbatch and on the boundary. The microbatches are "
+        "unequal, so what does each one's loss count for? And `src` and `dst` are world ranks.",
+        "Forward: take a piece of x, or receive one and make it require a gradient. Run the "
+        "stage. Send the output, or make it a summed loss over the batch's size. Keep both ends. "
+        "Backward: receive a gradient unless you are last, run backward, and send the input's.",
     ),
     Exercise(
-        id="one_f_one_b_order",
-        answer_name="one_f_one_b",
-        cases=_one_f_one_b_order,
-        advisers=[
+        "one_f_one_b_order",
+        "one_f_one_b",
+        _one_f_one_b_order,
+        [
             advice.everybody_sends_first(
                 "In the steady phase, put each send in one `transfer` with the receive that comes "
                 "from the same neighbour."
             )
         ],
-        hints=(
-            "Write the steps first, in three loops, and print them for p = 3 with m = 5, then with "
-            "m = 1. How long is rank r's warm-up in each?",
-            "In the steady phase a rank sends an activation while its neighbour sends it a gradient. "
-            "Which transfers must share a call, on each side, for neither to wait for the other?",
-            "Warm-up: receive, forward, send. Then receive the first steady input, if there is one. "
-            "Each turn: forward; send it and receive the oldest gradient together; backward; send "
-            "that and receive the next input, if any, together. Cool-down: receive, backward, send.",
-        ),
+    ).with_hints(
+        "Write the steps first, in three loops, and print them for p = 3 with m = 5, then with "
+        "m = 1. How long is rank r's warm-up in each?",
+        "In the steady phase a rank sends an activation while its neighbour sends it a gradient. "
+        "Which transfers must share a call, on each side, for neither to wait for the other?",
+        "Warm-up: receive, forward, send. Then receive the first steady input, if there is one. "
+        "Each turn: forward; send it and receive the oldest gradient together; backward; send "
+        "that and receive the next input, if any, together. Cool-down: receive, backward, send.",
     ),
     Exercise(
-        id="tied_embeddings",
-        answer_name="sum_tied_gradients",
-        cases=_tied_embeddings,
-        advisers=[
+        "tied_embeddings",
+        "sum_tied_gradients",
+        _tied_embeddings,
+        [
             advice.everybody_sends_first("Batch the two transfers, or let one end receive first."),
             advice.tied_mistake,
         ],
-        hints=(
-            "Each end holds one term of the true gradient. What should both hold afterwards, and "
-            "which ranks have nothing to do?",
-            "The two ends swap tensors, as in lesson 02's deadlock. The other end's group rank is 0 "
-            "or p − 1, and a peer is a world rank.",
-            "Return at once if there is no weight, or only one rank. Otherwise send your gradient "
-            "and receive the other's into a new buffer, in one batch. Wait, and only then add.",
-        ),
+    ).with_hints(
+        "Each end holds one term of the true gradient. What should both hold afterwards, and "
+        "which ranks have nothing to do?",
+        "The two ends swap tensors, as in lesson 02's deadlock. The other end's group rank is 0 "
+        "or p − 1, and a peer is a world rank.",
+        "Return at once if there is no weight, or only one rank. Otherwise send your gradient "
+        "and receive the other's into a new buffer, in one batch. Wait, and only then add.",
     ),
     Exercise(
-        id="repair_loss_scale",
-        answer_name="loss_share",
-        cases=_repair_loss_scale,
-        advisers=[advice.empty_microbatch],
-        hints=(
-            "It is right for microbatches of any sizes, as long as all the sequences are full. Try "
-            "a batch with some short ones.",
-            "What does `F.cross_entropy` divide by, when some targets are −100? And what does "
-            "`numel` count?",
-            "Every target that counts must have the same weight. Take the microbatch's sum and not "
-            "its mean, which may be 0/0. Divide by the targets that count in all the microbatches.",
-        ),
+        "repair_loss_scale", "loss_share", _repair_loss_scale, [advice.empty_microbatch]
+    ).with_hints(
+        "It is right for microbatches of any sizes, as long as all the sequences are full. Try "
+        "a batch with some short ones.",
+        "What does `F.cross_entropy` divide by, when some targets are −100? And what does "
+        "`numel` count?",
+        "Every target that counts must have the same weight. Take the microbatch's sum and not "
+        "its mean, which may be 0/0. Divide by the targets that count in all the microbatches.",
     ),
 ]

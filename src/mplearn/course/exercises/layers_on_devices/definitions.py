@@ -139,6 +139,8 @@ def _context_gradient(case: Case, lead: Finding) -> Iterator[Advice]:
 
 
 def _broken_chain(case: Case, lead: Finding) -> Iterator[Advice]:
+    if lead.cause == "missing_output":
+        yield Advice("The last stage must return its loss.")
     if not lead.tensor.startswith("layers.") or not lead.kind.endswith("gradient"):
         return
     if lead.kind == "missing_gradient":
@@ -154,41 +156,34 @@ def _broken_chain(case: Case, lead: Finding) -> Iterator[Advice]:
     )
 
 
-def _no_loss(case: Case, lead: Finding) -> Iterator[Advice]:
-    if lead.cause == "missing_output":
-        yield Advice("The last stage must return its loss.")
-
-
 EXERCISES = [
     Exercise(
-        id="balanced_partition",
-        answer_name="balanced_partition",
-        cases=balanced_partition.cases,
-        advisers=[balanced_partition.too_slow],
-        hints=(
-            "Ask an easier question first. Given a limit on a stage's time, can the blocks be "
-            "packed into so many stages, with none over that limit or over the capacity?",
-            "To answer it, go along the blocks, and start a new stage only when the next block "
-            "would break one of the two limits. If one time limit works, so does every larger one.",
-            "Search for the least whole time limit, from 0 to the total, at which that packing "
-            "needs no more than `stages`. If even the total fails, return None. If the packing has "
-            "too few stages, cut any that has two blocks or more, until there are enough.",
-        ),
+        "balanced_partition",
+        "balanced_partition",
+        balanced_partition.cases,
+        [balanced_partition.too_slow],
+    ).with_hints(
+        "Ask an easier question first. Given a limit on a stage's time, can the blocks be "
+        "packed into so many stages, with none over that limit or over the capacity?",
+        "To answer it, go along the blocks, and start a new stage only when the next block "
+        "would break one of the two limits. If one time limit works, so does every larger one.",
+        "Search for the least whole time limit, from 0 to the total, at which that packing "
+        "needs no more than `stages`. If even the total fails, return None. If the packing has "
+        "too few stages, cut any that has two blocks or more, until there are enough.",
     ),
     Exercise(
-        id="backward_across_stages",
-        answer_name="decoder_step",
-        cases=_decoder_step,
-        advisers=[_autograd_error, _context_gradient, _broken_chain, _no_loss],
-        hints=(
-            "Whatever crosses a boundary in forward has a gradient that must cross it in backward. "
-            "Two tensors go on, so two gradients come back, in an order that both sides agree on.",
-            "A middle stage uses context twice: in its own layers, and by passing it on. What is "
-            "the gradient of a tensor that is used twice?",
-            "Receive x and context, and make both require gradients. Run the stage, and send its "
-            "output and context on. Receive a gradient for each, and give both pairs to "
-            "`torch.autograd.backward`. Send the two inputs' `.grad` back. The first and last "
-            "stages skip the halves for which they have no neighbour.",
-        ),
+        "backward_across_stages",
+        "decoder_step",
+        _decoder_step,
+        [_autograd_error, _context_gradient, _broken_chain],
+    ).with_hints(
+        "Whatever crosses a boundary in forward has a gradient that must cross it in backward. "
+        "Two tensors go on, so two gradients come back, in an order that both sides agree on.",
+        "A middle stage uses context twice: in its own layers, and by passing it on. What is "
+        "the gradient of a tensor that is used twice?",
+        "Receive x and context, and make both require gradients. Run the stage, and send its "
+        "output and context on. Receive a gradient for each, and give both pairs to "
+        "`torch.autograd.backward`. Send the two inputs' `.grad` back. The first and last "
+        "stages skip the halves for which they have no neighbour.",
     ),
 ]

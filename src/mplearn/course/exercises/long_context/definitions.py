@@ -225,63 +225,40 @@ def _never_summed(case: Case, lead: Finding) -> Iterator[Advice]:
 
 
 EXERCISES = [
-    Exercise(
-        id="ulysses",
-        answer_name="ulysses",
-        cases=_ulysses,
-        advisers=[_ulysses_mistake],
-        hints=(
-            "Pieces of different lengths cannot be stacked, but they can be joined along the tokens. "
-            "So which dimension must the tokens be in, for the all-to-all?",
-            "On the way out, a rank gives its own t tokens to everyone, and takes each rank's "
-            "number of them. On the way back the two lists change places. A key head that several "
-            "ranks need must be copied before the trade, and autograd sums the copies' gradients.",
-            "Repeat each key head n // key_heads times, if that is more than 1. Rearrange each input "
-            "as [n × t, batch, heads / n, d] and trade it for [s, batch, heads / n, d]. Attend. Put "
-            "the tokens first again, trade back, and undo the first rearrangement.",
-        ),
+    Exercise("ulysses", "ulysses", _ulysses, [_ulysses_mistake]).with_hints(
+        "Pieces of different lengths cannot be stacked, but they can be joined along the tokens. "
+        "So which dimension must the tokens be in, for the all-to-all?",
+        "On the way out, a rank gives its own t tokens to everyone, and takes each rank's "
+        "number of them. On the way back the two lists change places. A key head that several "
+        "ranks need must be copied before the trade, and autograd sums the copies' gradients.",
+        "Repeat each key head n // key_heads times, if that is more than 1. Rearrange each input "
+        "as [n × t, batch, heads / n, d] and trade it for [s, batch, heads / n, d]. Attend. Put "
+        "the tokens first again, trade back, and undo the first rearrangement.",
     ),
-    Exercise(
-        id="merge_softmax",
-        answer_name="merge_summaries",
-        cases=merge_cases,
-        hints=(
-            "The two totals cannot be added as they are. What has been subtracted from the scores "
-            "in each?",
-            "exp(score − new top) = exp(score − old top) × exp(old top − new top). The second factor "
-            "is the same for a whole block, and never above 1.",
-            "Take the larger top. Find each block's factor, subtracting 0 in place of the new top "
-            "where that is −inf. Then add the totals, and the weighted sums, each times its factor.",
-        ),
+    Exercise("merge_softmax", "merge_summaries", merge_cases).with_hints(
+        "The two totals cannot be added as they are. What has been subtracted from the scores "
+        "in each?",
+        "exp(score − new top) = exp(score − old top) × exp(old top − new top). The second factor "
+        "is the same for a whole block, and never above 1.",
+        "Take the larger top. Find each block's factor, subtracting 0 in place of the new top "
+        "where that is −inf. Then add the totals, and the weighted sums, each times its factor.",
     ),
-    Exercise(
-        id="ring_attention",
-        answer_name="CausalRing",
-        cases=_ring,
-        advisers=[_ring_mistake],
-        hints=(
-            "Get forward right first. At each step, whose block does this rank hold, and whose will "
-            "arrive? The first decides the mask, and the second the size to receive.",
-            "At step i the owner is (r − i) % n. Backward rebuilds a block's weights with the same "
-            "mask as forward, but from the final log-sum-exp, and takes δ from the final output.",
-            "Forward: n times, attend and merge, passing the block on in between. Backward: stack k, "
-            "v and two tensors of zeros. n times, add this block's terms to ∇q and to those two, "
-            "and pass all four on. The last hop brings this rank's own gradients home.",
-        ),
+    Exercise("ring_attention", "CausalRing", _ring, [_ring_mistake]).with_hints(
+        "Get forward right first. At each step, whose block does this rank hold, and whose will "
+        "arrive? The first decides the mask, and the second the size to receive.",
+        "At step i the owner is (r − i) % n. Backward rebuilds a block's weights with the same "
+        "mask as forward, but from the final log-sum-exp, and takes δ from the final output.",
+        "Forward: n times, attend and merge, passing the block on in between. Backward: stack k, "
+        "v and two tensors of zeros. n times, add this block's terms to ∇q and to those two, "
+        "and pass all four on. The last hop brings this rank's own gradients home.",
     ),
-    Exercise(
-        id="shift_then_shard",
-        answer_name="sharded_loss",
-        cases=_shift_then_shard,
-        advisers=[_never_summed],
-        hints=(
-            "Three things depend on the whole sequence: a token's target, its position, and how "
-            "many targets count. Find all three before you split anything.",
-            "The ranks have different numbers of targets that count, so a mean of their means is "
-            "wrong. Every rank has all the labels, and can count them without asking.",
-            "Move the labels one place left and end them with −100. Split tokens, targets and "
-            "`arange(s)` alike. Sum this rank's losses, sum that over the group with lesson 03's "
-            "function whose backward is the identity, and divide by the whole count.",
-        ),
+    Exercise("shift_then_shard", "sharded_loss", _shift_then_shard, [_never_summed]).with_hints(
+        "Three things depend on the whole sequence: a token's target, its position, and how "
+        "many targets count. Find all three before you split anything.",
+        "The ranks have different numbers of targets that count, so a mean of their means is "
+        "wrong. Every rank has all the labels, and can count them without asking.",
+        "Move the labels one place left and end them with −100. Split tokens, targets and "
+        "`arange(s)` alike. Sum this rank's losses, sum that over the group with lesson 03's "
+        "function whose backward is the identity, and divide by the whole count.",
     ),
 ]

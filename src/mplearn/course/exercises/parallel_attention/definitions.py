@@ -140,59 +140,47 @@ def _repair_dropout(answer: Any, setting: Setting) -> Iterator[Case]:
 
 EXERCISES = [
     Exercise(
-        id="attention_by_heads",
-        answer_name="AttentionByHeads",
-        cases=_attention_by_heads,
-        advisers=[_uneven_heads, _a_sum_for_each_branch],
-        hints=(
-            "q, k and v are column layers and out is a row layer. But `take_shard` divides whatever "
-            "dimension it is given. What must it be dividing here?",
-            "Give the heads a dimension of their own before you cut: `unflatten` turns "
-            "[heads × d, features] into [heads, d, features]. And three layers read the same x.",
-            "For each weight, and the three column biases: unflatten the heads, take this rank's "
-            "shard of them, and flatten again. In forward, copy x to the group once, attend as the "
-            "whole module does, sum out's terms, and add its bias.",
-        ),
+        "attention_by_heads",
+        "AttentionByHeads",
+        _attention_by_heads,
+        [_uneven_heads, _a_sum_for_each_branch],
+    ).with_hints(
+        "q, k and v are column layers and out is a row layer. But `take_shard` divides whatever "
+        "dimension it is given. What must it be dividing here?",
+        "Give the heads a dimension of their own before you cut: `unflatten` turns "
+        "[heads × d, features] into [heads, d, features]. And three layers read the same x.",
+        "For each weight, and the three column biases: unflatten the heads, take this rank's "
+        "shard of them, and flatten again. In forward, copy x to the group once, attend as the "
+        "whole module does, sum out's terms, and add its bias.",
+    ),
+    Exercise("load_fused_qkv", "load_qkv", load_fused_qkv).with_hints(
+        "Write out the heads for heads=4 and key_heads=2. Which of them does rank 0 of 2 need, "
+        "and in which order?",
+        "Dimension 0 is really three dimensions: the key head, the place within that key head's "
+        "block, and the row within a head. Which one do the ranks divide?",
+        "Unflatten dimension 0 into [key_heads, heads / key_heads + 2, d], and take this rank's "
+        "shard of the first. Split the second into queries, key and value, flatten the three "
+        "dimensions of each part again, and join the parts.",
     ),
     Exercise(
-        id="load_fused_qkv",
-        answer_name="load_qkv",
-        cases=load_fused_qkv,
-        hints=(
-            "Write out the heads for heads=4 and key_heads=2. Which of them does rank 0 of 2 need, "
-            "and in which order?",
-            "Dimension 0 is really three dimensions: the key head, the place within that key head's "
-            "block, and the row within a head. Which one do the ranks divide?",
-            "Unflatten dimension 0 into [key_heads, heads / key_heads + 2, d], and take this rank's "
-            "shard of the first. Split the second into queries, key and value, flatten the three "
-            "dimensions of each part again, and join the parts.",
-        ),
+        "grouped_query_attention",
+        "GroupedAttention",
+        _grouped_query_attention,
+        [_shared_key_heads, _a_sum_for_each_branch],
+    ).with_hints(
+        "Start with forward. Number this rank's query heads as the whole layer does. Which key "
+        "head does each one read?",
+        "Indexing k and v along their heads gives each query head a copy of its own. In "
+        "backward, a rank finds only its own query heads' part of their gradients.",
+        "Shard q and out by heads, and keep k and v whole. Make the keys and values from x as it "
+        "arrives, pass them through `copy_to_group`, and then pick each query head's. Only the "
+        "queries are made from a copied x.",
     ),
-    Exercise(
-        id="grouped_query_attention",
-        answer_name="GroupedAttention",
-        cases=_grouped_query_attention,
-        advisers=[_shared_key_heads, _a_sum_for_each_branch],
-        hints=(
-            "Start with forward. Number this rank's query heads as the whole layer does. Which key "
-            "head does each one read?",
-            "Indexing k and v along their heads gives each query head a copy of its own. In "
-            "backward, a rank finds only its own query heads' part of their gradients.",
-            "Shard q and out by heads, and keep k and v whole. Make the keys and values from x as it "
-            "arrives, pass them through `copy_to_group`, and then pick each query head's. Only the "
-            "queries are made from a copied x.",
-        ),
-    ),
-    Exercise(
-        id="repair_dropout",
-        answer_name="ParallelDropoutMLP",
-        cases=_repair_dropout,
-        hints=(
-            "For each of the two dropouts, ask whether its input is replicated or sharded.",
-            "Streams with equal keys give equal masks. On one device, would hidden feature 0 always "
-            "be dropped together with the feature that happens to come first on rank 1?",
-            "One dropout is right as it is. Give the other a stream of its own, made once, whose key "
-            "includes this rank's number in the group.",
-        ),
+    Exercise("repair_dropout", "ParallelDropoutMLP", _repair_dropout).with_hints(
+        "For each of the two dropouts, ask whether its input is replicated or sharded.",
+        "Streams with equal keys give equal masks. On one device, would hidden feature 0 always "
+        "be dropped together with the feature that happens to come first on rank 1?",
+        "One dropout is right as it is. Give the other a stream of its own, made once, whose key "
+        "includes this rank's number in the group.",
     ),
 ]

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from mplearn.checking import Budget, Case, Finding, Indexed
@@ -91,8 +90,7 @@ def _global_norm_clip(answer: Any, setting: Setting) -> Iterator[Case]:
 
 
 def _clip_with(answer: Any, limit: float, module: Any) -> None:
-    group: dist.ProcessGroup = module.group
-    answer(list(module.sharded), list(module.replicated), limit, group)
+    answer(list(module.sharded), list(module.replicated), limit, module.group)
 
 
 def _clip_on_one_device(limit: float, module: Any) -> None:
@@ -175,48 +173,37 @@ def _clipping_mistake(case: Case, lead: Finding) -> Iterator[Advice]:
 
 
 EXERCISES = [
-    Exercise(
-        id="odd_vocabulary",
-        answer_name="DealtBigram",
-        cases=_odd_vocabulary,
-        advisers=[_embedding_mistake],
-        hints=(
-            "Write out who has tokens 0 to 6 on three ranks. For token t, which rank has it, and in "
-            "which of its rows?",
-            "The owner is t % n and the row is t // n, but the last row may not exist on every rank. "
-            "The head is a column layer with the same weight: what must its input go through?",
-            "Keep a copy of every nth row, from this rank's. In forward, look up a safe row for each "
-            "token, zero the vectors that are not yours, and sum over the group. Then take tanh, "
-            "copy to the group, and multiply by your rows.",
-        ),
+    Exercise("odd_vocabulary", "DealtBigram", _odd_vocabulary, [_embedding_mistake]).with_hints(
+        "Write out who has tokens 0 to 6 on three ranks. For token t, which rank has it, and in "
+        "which of its rows?",
+        "The owner is t % n and the row is t // n, but the last row may not exist on every rank. "
+        "The head is a column layer with the same weight: what must its input go through?",
+        "Keep a copy of every nth row, from this rank's. In forward, look up a safe row for each "
+        "token, zero the vectors that are not yours, and sum over the group. Then take tanh, "
+        "copy to the group, and multiply by your rows.",
     ),
     Exercise(
-        id="sharded_cross_entropy",
-        answer_name="sharded_cross_entropy",
-        cases=_sharded_cross_entropy,
-        advisers=[used_a_calls_result, _loss_mistake],
-        hints=(
-            "Write one position's loss in terms of sums over the vocabulary. Each rank can add up its "
-            "own part of each. How many are there?",
-            "After the maximum there are three: the exponentials, the target's logit and all the "
-            "logits. A target of -100 belongs to no rank, but its other two sums are not zero.",
-            "Subtract the detached maximum over all ranks. Sum the three per-position numbers with "
-            "reduce_from_group, and combine them, dividing the last by the whole vocabulary. Zero the "
-            "ignored positions, and divide the total by the number of the others.",
-        ),
+        "sharded_cross_entropy",
+        "sharded_cross_entropy",
+        _sharded_cross_entropy,
+        [used_a_calls_result, _loss_mistake],
+    ).with_hints(
+        "Write one position's loss in terms of sums over the vocabulary. Each rank can add up its "
+        "own part of each. How many are there?",
+        "After the maximum there are three: the exponentials, the target's logit and all the "
+        "logits. A target of -100 belongs to no rank, but its other two sums are not zero.",
+        "Subtract the detached maximum over all ranks. Sum the three per-position numbers with "
+        "reduce_from_group, and combine them, dividing the last by the whole vocabulary. Zero the "
+        "ignored positions, and divide the total by the number of the others.",
     ),
     Exercise(
-        id="global_norm_clip",
-        answer_name="clip_gradients",
-        cases=_global_norm_clip,
-        advisers=[_clipping_mistake],
-        hints=(
-            "One device squares each element of each gradient once. Which elements does only this "
-            "rank have, and which does every rank have?",
-            "Squares add up across ranks, and norms do not. Only one of the two lists needs the "
-            "all-reduce, but both need scaling.",
-            "Total the shards' squares, all-reduce that number, add the replicated squares and take "
-            "the root. Multiply every gradient in place by max_norm over that, capped at 1.",
-        ),
+        "global_norm_clip", "clip_gradients", _global_norm_clip, [_clipping_mistake]
+    ).with_hints(
+        "One device squares each element of each gradient once. Which elements does only this "
+        "rank have, and which does every rank have?",
+        "Squares add up across ranks, and norms do not. Only one of the two lists needs the "
+        "all-reduce, but both need scaling.",
+        "Total the shards' squares, all-reduce that number, add the replicated squares and take "
+        "the root. Multiply every gradient in place by max_norm over that, capped at 1.",
     ),
 ]

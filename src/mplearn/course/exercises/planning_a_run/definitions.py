@@ -206,41 +206,34 @@ def _judged_layout(chosen: Any, cluster: _PlanningTask) -> Finding | None:
 
 EXERCISES = [
     Exercise(
-        id="predict_memory",
-        answer_name="predict_memory",
-        cases=functools.partial(_formula_cases, formulas.memory, formulas.MEMORY_SLIPS, 7),
-        hints=(
-            "Count this rank's parameters first, then the bytes that each of them costs. For the "
-            "activations, count one token in one layer, then the tokens, layers and microbatches.",
-            "Keys and values are hidden × key_heads / heads wide. ZeRO's group is dp × cp. The first "
-            "stage starts pp microbatches before any comes back, if there are that many.",
-            "With k the keys' width, a layer has h(2h + 2k + 3H) parameters and saves 6h + 2k + 3H "
-            "numbers a token. Divide both by tp. ZeRO's stages share 0, 12, 14 and 16 of the bytes.",
-        ),
+        "predict_memory",
+        "predict_memory",
+        functools.partial(_formula_cases, formulas.memory, formulas.MEMORY_SLIPS, 7),
+    ).with_hints(
+        "Count this rank's parameters first, then the bytes that each of them costs. For the "
+        "activations, count one token in one layer, then the tokens, layers and microbatches.",
+        "Keys and values are hidden × key_heads / heads wide. ZeRO's group is dp × cp. The first "
+        "stage starts pp microbatches before any comes back, if there are that many.",
+        "With k the keys' width, a layer has h(2h + 2k + 3H) parameters and saves 6h + 2k + 3H "
+        "numbers a token. Divide both by tp. ZeRO's stages share 0, 12, 14 and 16 of the bytes.",
     ),
     Exercise(
-        id="predict_traffic",
-        answer_name="predict_traffic",
-        cases=functools.partial(_formula_cases, formulas.traffic, formulas.TRAFFIC_SLIPS, 9),
-        hints=(
-            "For each group, ask three things: how large is the tensor, what share of it does a rank "
-            "send in one call, and how many calls are there in a step?",
-            "Count in all-gathers and reduce-scatters, which each send (n − 1)/n of the whole: an "
-            "all-reduce is two. Recomputation repeats a layer's forward calls, and no others.",
-            "Tensor: 10 calls a layer and microbatch, or 14. Context: cp − 1 hops of 4 blocks' bytes, "
-            "or 5. Pipeline: 2 sends a chunk and microbatch. Data: 2, 2, m + 1 or 3m calls.",
-        ),
+        "predict_traffic",
+        "predict_traffic",
+        functools.partial(_formula_cases, formulas.traffic, formulas.TRAFFIC_SLIPS, 9),
+    ).with_hints(
+        "For each group, ask three things: how large is the tensor, what share of it does a rank "
+        "send in one call, and how many calls are there in a step?",
+        "Count in all-gathers and reduce-scatters, which each send (n − 1)/n of the whole: an "
+        "all-reduce is two. Recomputation repeats a layer's forward calls, and no others.",
+        "Tensor: 10 calls a layer and microbatch, or 14. Context: cp − 1 hops of 4 blocks' bytes, "
+        "or 5. Pipeline: 2 sends a chunk and microbatch. Data: 2, 2, m + 1 or 3m calls.",
     ),
-    Exercise(
-        id="choose_layout",
-        answer_name="choose_layout",
-        cases=_choose_layout,
-        hints=(
-            "Arithmetic is free and trials are not. Which layouts can you rule out without one?",
-            "Leave out tensor groups that span nodes, and all that `predict_memory` says are too "
-            "large. For one tp, more stages than are needed mostly add bubble.",
-            "For each tp up to the node's size, go through the possible pp from the smallest. Skip "
-            "those that cannot fit, try the others, and stop at the first that gives a time.",
-        ),
+    Exercise("choose_layout", "choose_layout", _choose_layout).with_hints(
+        "Arithmetic is free and trials are not. Which layouts can you rule out without one?",
+        "Leave out tensor groups that span nodes, and all that `predict_memory` says are too "
+        "large. For one tp, more stages than are needed mostly add bubble.",
+        "For each tp up to the node's size, go through the possible pp from the smallest. Skip "
+        "those that cannot fit, try the others, and stop at the first that gives a time.",
     ),
 ]

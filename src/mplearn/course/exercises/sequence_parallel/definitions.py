@@ -106,48 +106,36 @@ def _norm_gradients(answer: Any, setting: Setting) -> Iterator[Case]:
 
 EXERCISES = [
     Exercise(
-        id="repair_naive_wrapper",
-        answer_name="SplitLayer",
-        cases=_repair_naive_wrapper,
-        advisers=[advice.wrapper_mistake],
-        hints=(
-            "The first piece is right, and the later ones are not. Which of the layer's four parts "
-            "reads other tokens than the one that it is computing?",
-            "Attention must see the whole sequence, and the MLP must not, for memory's sake. Every "
-            "rank has all of x to begin with. Does the split have to come first?",
-            "Run the attention half on the whole input, and split only for the MLP half. Then ask of "
-            "each part whether the ranks do the same work in it or different work: only different "
-            "work leaves terms of a gradient to be summed.",
-        ),
+        "repair_naive_wrapper", "SplitLayer", _repair_naive_wrapper, [advice.wrapper_mistake]
+    ).with_hints(
+        "The first piece is right, and the later ones are not. Which of the layer's four parts "
+        "reads other tokens than the one that it is computing?",
+        "Attention must see the whole sequence, and the MLP must not, for memory's sake. Every "
+        "rank has all of x to begin with. Does the split have to come first?",
+        "Run the attention half on the whole input, and split only for the MLP half. Then ask of "
+        "each part whether the ranks do the same work in it or different work: only different "
+        "work leaves terms of a gradient to be summed.",
     ),
     Exercise(
-        id="sequence_parallel_mlp",
-        answer_name="SequenceParallelMLP",
-        cases=_sequence_parallel_mlp,
-        advisers=[advice.mlp_mistake],
-        hints=(
-            "Get the values right first, with `all_gather` and `reduce_scatter` along the tokens. "
-            "Which parameter is whole on every rank, and yet meets only that rank's tokens?",
-            "Gate and up must share one gather in forward and one in backward. If their pieces are "
-            "joined into one matrix, a single product makes both.",
-            "Write an autograd function that saves this rank's x and the joined weight. Its forward "
-            "gathers and multiplies. Its backward gathers again for the weight's gradient, and "
-            "reduce-scatters x's. Cut its result in two, gate it, multiply by down, reduce-scatter, "
-            "and add a bias whose gradient is summed.",
-        ),
+        "sequence_parallel_mlp", "SequenceParallelMLP", _sequence_parallel_mlp, [advice.mlp_mistake]
+    ).with_hints(
+        "Get the values right first, with `all_gather` and `reduce_scatter` along the tokens. "
+        "Which parameter is whole on every rank, and yet meets only that rank's tokens?",
+        "Gate and up must share one gather in forward and one in backward. If their pieces are "
+        "joined into one matrix, a single product makes both.",
+        "Write an autograd function that saves this rank's x and the joined weight. Its forward "
+        "gathers and multiplies. Its backward gathers again for the weight's gradient, and "
+        "reduce-scatters x's. Cut its result in two, gate it, multiply by down, reduce-scatter, "
+        "and add a bias whose gradient is summed.",
     ),
     Exercise(
-        id="norm_gradients",
-        answer_name="sum_norm_gradients",
-        cases=_norm_gradients,
-        advisers=[advice.norm_mistake],
-        hints=(
-            "For each of the five norms, write down the shape of its input on one rank. Is that the "
-            "whole tensor, or a piece of it?",
-            "A replicated parameter that meets a sharded tensor gets a partial gradient, whichever "
-            "dimension is sharded. One that meets a replicated tensor gets the whole gradient.",
-            "List the gradients of the norms between the split and the gather. Flatten and join them, "
-            "all-reduce that one tensor over the group, cut it up again, and copy each part back.",
-        ),
+        "norm_gradients", "sum_norm_gradients", _norm_gradients, [advice.norm_mistake]
+    ).with_hints(
+        "For each of the five norms, write down the shape of its input on one rank. Is that the "
+        "whole tensor, or a piece of it?",
+        "A replicated parameter that meets a sharded tensor gets a partial gradient, whichever "
+        "dimension is sharded. One that meets a replicated tensor gets the whole gradient.",
+        "List the gradients of the norms between the split and the gather. Flatten and join them, "
+        "all-reduce that one tensor over the group, cut it up again, and copy each part back.",
     ),
 ]

@@ -70,8 +70,8 @@ class _ScheduleCase:
             )
             findings.append(found.at("peak held", (rank,)))
         if idle > self.most_idle + _SLACK:
-            advice = self.advise_on_idling(timing)
-            findings.append(advice.on(Finding("too_much_idling", "bubble", (), f"{bubble}.", "")))
+            finding = Finding("too_much_idling", "bubble", (), f"{bubble}.", "")
+            findings.append(self.advise_on_idling(timing).on(finding))
         costs = [("bubble", bubble), ("peak held", held)]
         return Case(self.label, findings, ["order", "gradients"], costs)
 
@@ -214,50 +214,35 @@ def _reads_an_editor(answer: Any) -> bool:
 
 
 EXERCISES = [
-    Exercise(
-        id="interleaved_order",
-        answer_name="interleaved_order",
-        cases=_interleaved_order,
-        hints=(
-            "It is 1F1B over two longer lists: the rank's m × v forwards, and its m × v backwards. "
-            "Write out rank 0's two lists from the lesson's picture before you merge them.",
-            "Both lists go round by round, p microbatches a round, and within a round chunk by "
-            "chunk. Backward meets the chunks in the opposite order. How many forwards does the "
-            "last rank take before it can take microbatch 0 through its last chunk?",
-            "Loop over rounds, then the stages rank, rank + p, ..., then the round's microbatches; "
-            "reverse the stages for the backwards. The last rank warms up with (v - 1)p forwards, "
-            "and each rank before it with one or two more than the next, or all that there are. "
-            "Then alternate, and end with the backwards that are left.",
-        ),
+    Exercise("interleaved_order", "interleaved_order", _interleaved_order).with_hints(
+        "It is 1F1B over two longer lists: the rank's m × v forwards, and its m × v backwards. "
+        "Write out rank 0's two lists from the lesson's picture before you merge them.",
+        "Both lists go round by round, p microbatches a round, and within a round chunk by "
+        "chunk. Backward meets the chunks in the opposite order. How many forwards does the "
+        "last rank take before it can take microbatch 0 through its last chunk?",
+        "Loop over rounds, then the stages rank, rank + p, ..., then the round's microbatches; "
+        "reverse the stages for the backwards. The last rank warms up with (v - 1)p forwards, "
+        "and each rank before it with one or two more than the next, or all that there are. "
+        "Then alternate, and end with the backwards that are left.",
     ),
-    Exercise(
-        id="split_backward",
-        answer_name="SplitStage",
-        cases=split_stage_cases,
-        hints=(
-            "A linear layer's weight gradient needs two tensors: the layer's input, and the "
-            "gradient of its output. List them for gate, up and down. Which does B come across?",
-            "`torch.autograd.grad(y, tensors, grad_y)` takes tensors from the middle of the graph "
-            "too, touches no `.grad`, and skips the products that only the weights need.",
-            "F keeps x, the outputs of gate and up, their gated product, and y, in a dict under i. "
-            "B pops them, asks autograd for the gradients of the first three in one call, and keeps "
-            "three detached pairs of input and gradient. W pops those, and adds one product and one "
-            "sum for each layer.",
-        ),
+    Exercise("split_backward", "SplitStage", split_stage_cases).with_hints(
+        "A linear layer's weight gradient needs two tensors: the layer's input, and the "
+        "gradient of its output. List them for gate, up and down. Which does B come across?",
+        "`torch.autograd.grad(y, tensors, grad_y)` takes tensors from the middle of the graph "
+        "too, touches no `.grad`, and skips the products that only the weights need.",
+        "F keeps x, the outputs of gate and up, their gated product, and y, in a dict under i. "
+        "B pops them, asks autograd for the gradients of the first three in one call, and keeps "
+        "three detached pairs of input and gradient. W pops those, and adds one product and one "
+        "sum for each layer.",
     ),
-    Exercise(
-        id="beat_the_bubble",
-        answer_name="no_bubble",
-        cases=_beat_the_bubble,
-        hints=(
-            "Load zb-h1, and look at rank 0. When can B0 reach it at the earliest, and what is the "
-            "only kind of step that it can take until then?",
-            "Rank 0 must open with five forwards, and rank 1 with three. From then on, a B should "
-            "reach rank 0 in time for each of its turns, so the later ranks must put their W steps "
-            "off for as long as the cap lets them.",
-            "Write all ranks side by side, one unit of time after another. In each, take a B if one "
-            "is ready; otherwise an F, if one is ready and the rank holds fewer than five; and only "
-            "otherwise a W.",
-        ),
+    Exercise("beat_the_bubble", "no_bubble", _beat_the_bubble).with_hints(
+        "Load zb-h1, and look at rank 0. When can B0 reach it at the earliest, and what is the "
+        "only kind of step that it can take until then?",
+        "Rank 0 must open with five forwards, and rank 1 with three. From then on, a B should "
+        "reach rank 0 in time for each of its turns, so the later ranks must put their W steps "
+        "off for as long as the cap lets them.",
+        "Write all ranks side by side, one unit of time after another. In each, take a B if one "
+        "is ready; otherwise an F, if one is ready and the rank holds fewer than five; and only "
+        "otherwise a W.",
     ),
 ]
