@@ -32,7 +32,7 @@ class GatedMLP(nn.Module):
 
     def __init__(self, features: int, hidden: int, bias: bool = True) -> None:
         super().__init__()
-        self.gate: nn.Module = nn.Linear(features, hidden, bias)
+        self.gate = nn.Linear(features, hidden, bias)
         self.up = nn.Linear(features, hidden, bias)
         self.down = nn.Linear(hidden, features, bias)
 

@@ -152,7 +152,7 @@ def _attention(attention: Any, name: str, plan: _Parallelism) -> nn.Module:
 def _mlp(mlp: Any, name: str, plan: _Parallelism) -> nn.Module:
     if plan.tensor is not None:
         options = plan.column_options()
-        if isinstance(mlp, GatedMLP):
+        if hasattr(mlp, "gate"):  # a GatedMLP
             mlp.gate = ColumnParallelLinear.from_linear(mlp.gate, **options)
         elif mlp.gated:  # a rank needs the same features of both halves
             options["sections"] = [mlp.down.in_features] * 2
