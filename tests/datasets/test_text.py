@@ -22,6 +22,7 @@ SAMPLES = [
     ("cp1252", "Modellen är för stor för ett kort, så vi delar den på två.\n"),
     ("cp1250", "Każdy proces przechowuje część macierzy i wysyła wyniki sąsiadom.\n"),
     ("cp1250", "Každý proces drží svou část matice, ať je síť jakkoli přetížená.\n"),
+    ("cp1250", "Při učení modelu se výpočet rozdělí mezi více karet, které si vymění data.\n"),
     ("cp1251", RUSSIAN),
     ("koi8-r", RUSSIAN),
     ("cp1253", "Κάθε διεργασία κρατά ένα μέρος του πίνακα και στέλνει τα αποτελέσματα.\n"),

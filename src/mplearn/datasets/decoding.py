@@ -8,6 +8,7 @@ import gzip
 import os
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,17 +19,13 @@ from mplearn.errors import UsageError
 MAX_BYTES = 256 * 2**20  # every rank holds the text
 
 _ARCHIVES = (b"PK\x03\x04", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
-_BYTE_ORDER_MARKS = {
-    "utf-8": (codecs.BOM_UTF8,),
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # one starts as UTF-16's does
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
-# Left to choose among all the codecs it knows, the library often names a rare one for French.
-_GUESSES = [
+# Left to choose among all the codecs it knows, the library often names a rare one.
+_ENCODINGS = [
     *(f"cp{page}" for page in (866, 874, 932, 949, 950, *range(1250, 1257))),
-    *("koi8_r", "euc_jp", "gb18030", "utf_16_le", "utf_16_be"),
+    *("koi8_r", "euc_jp", "gb18030", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"),
 ]
-_NOT_IN_CP1252 = {"Croatian", "Czech", "Hungarian", "Polish", "Slovak", "Slovene", "Turkish"}
+# The letters beyond ASCII of French, German, Spanish, Portuguese, Italian and the Nordic languages.
+_WESTERN = "àâæçéèêëîïôœùûü äéöüß áéíñóúü¿¡ àáâãçéêíóôõúü àçèéìíïòóùúü åäæéöø áæðéíóöúýþ"
 
 
 class Decoded(NamedTuple):
@@ -77,37 +74,31 @@ def find_encoding(raw: bytes, given: str | None, save_as: str) -> str | None:
     """The encoding of bytes from the start of a file. Refuses what is not text."""
     if raw.startswith(_ARCHIVES):
         raise UsageError(f"is an archive or a workbook. Unpack it, or save it as {save_as}.")
-    encoding = _codec_name(given) if given is not None else _unicode(raw) or _guess(raw)
+    encoding = _codec_name(given) if given is not None else _detect(raw)
     start = raw[:512].decode(encoding or "ascii", "ignore")
     if raw.startswith(b"%PDF-") or re.search("[\1-\7]", start) or _has_many_nuls(start):
         raise UsageError(f"is not a text file. Save it as {save_as}.")
     return encoding
 
 
-def _unicode(raw: bytes) -> str | None:
-    """The library may take Unicode for something else, if the text is unusual or is cut short."""
-    if marked := [name for name, marks in _BYTE_ORDER_MARKS.items() if raw.startswith(marks)]:
-        return marked[0]
+def _detect(raw: bytes) -> str | None:
+    """charset-normalizer's answer, unless the text reads well in one of the two usual encodings.
+
+    The library rejects UTF-8 for one bad byte, and takes much French or Spanish for Windows-1250.
+    """
     text = raw.decode("utf-8", "replace")
-    # A few bad bytes are allowed, if other characters show that it is more than ASCII.
     allowed = 0 if text.replace("\ufffd", "").isascii() else 0.01
-    is_utf16 = _has_many_nuls(text[:512])
-    return "utf-8" if _damage(raw, text) <= allowed and not is_utf16 else None
-
-
-def _guess(raw: bytes) -> str | None:
-    matches = from_bytes(raw, steps=50, cp_isolation=_GUESSES, preemptive_behaviour=False)
-    if (best := matches.best()) is None:
-        return None
-    # Latin code pages score almost alike, and the library gives ties to cp1250. Keep the far more
-    # common cp1252, unless the language rules it out. From a few words, the language is a weak guess.
-    for match in matches:
-        if "cp1252" in match.could_be_from_charset and match.chaos <= best.chaos + 0.03:
-            is_tied = (match.chaos, match.coherence) == (best.chaos, best.coherence)
-            is_short = len(set(raw[:20_000].split())) < 100
-            if best.language not in _NOT_IN_CP1252 or (is_tied and is_short):
-                return "cp1252"
-    return _codec_name(best.encoding)
+    if _damage(raw, text) <= allowed and not _has_many_nuls(text[:512]):
+        return "utf-8"
+    text = raw.decode("cp1252", "replace").lower()
+    letters = Counter(re.sub("[\1-\x7f–-™«»°£©®½×·\xa0ºª§]+", "", text))
+    native = max(sum(letters[letter] for letter in some) for some in _WESTERN.split())
+    if letters.total() - native <= len(text) / 400:
+        return "cp1252"
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raw = raw[: len(raw) // 2 * 2]  # it may have been cut inside a character
+    best = from_bytes(raw, steps=50, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    return None if best is None else _codec_name(best.encoding)
 
 
 def _codec_name(encoding: str) -> str:
