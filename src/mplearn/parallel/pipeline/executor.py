@@ -171,44 +171,46 @@ class Pipeline(ParallelModule):
             is_last = s == self.schedule.stages - 1
             stages[s] = StageRunner(s, is_last, module, microbatches, loss_fn, weight_grads, device)
 
-        # If the pipeline has all the ranks, no collective of a stage can queue behind a receive.
-        key = len(sizes), training, bool(shapes) and self.schedule.ranks == dist.get_world_size()
+        # If the pipeline has all the ranks, no collective of a stage can queue behind its own.
+        overlap = bool(shapes) and self.schedule.ranks == dist.get_world_size()
+        key = len(sizes), training, overlap
         if key not in self._programs:
             self._programs[key] = program_of(self._rank, self.schedule, *key)
         program = self._programs[key]
         actions = [entry for entry in program if isinstance(entry, Step)]
+        # A last backward that needs no more transfers runs while the loss is all-reduced.
+        ends_alone = overlap and training and all(isinstance(entry, Step) for entry in program[-2:])
         p2p = P2PCommunicator(iter(program), self.schedule.placement, shapes, self.group, device)
         with contextlib.ExitStack() as during:
             if training:
                 during.enter_context(self._tied.summing_gradients())
             if any(action.kind == "W" for action in actions):
                 during.enter_context(postponing(self.stages, weight_grads))
-            run_actions(actions, stages, p2p)
+            run_actions(actions[:-1] if ends_alone else actions, stages, p2p)
+            if loss_fn is not None:
+                losses = [loss for stage in stages.values() for loss in stage.losses]
+                loss = torch.stack(losses).sum() if losses else torch.zeros((), device=device)
+                loss, handle = self._start_all_reduce(loss, shapes)
+                run_actions(actions[-1:] if ends_alone else [], stages, p2p)
+                if handle is not None:
+                    handle.wait()
             if 0 in stages:
                 batch.backward(stages[0].grad_x, sizes)
-
-        if loss_fn is None:
-            outputs = [y for stage in stages.values() for _, y in sorted(stage.outputs.items())]
-            result = torch.cat(outputs) if outputs else None
-        else:
-            losses = [loss for stage in stages.values() for loss in stage.losses]
-            mine = torch.stack(losses).sum() if losses else torch.zeros((), device=device)
-            result = self._all_reduce_loss(mine, shapes)
         self._shapes.learn(call, shapes, sizes)
-        return result
+        outputs = [y for stage in stages.values() for _, y in sorted(stage.outputs.items())]
+        return loss if loss_fn is not None else torch.cat(outputs) if outputs else None
 
-    def _all_reduce_loss(self, loss: Tensor, shapes: KnownShapes) -> Tensor:
-        """Each rank has a partial sum, since any stage may have an auxiliary loss."""
+    def _start_all_reduce(self, loss: Tensor, shapes: KnownShapes) -> tuple[Tensor, Any]:
+        """Each rank has a partial sum of the loss, since any stage may have an auxiliary one."""
         if self.schedule.ranks == 1:
-            return loss
+            return loss, None
         key = self.schedule.stages - 1, 0
         if key not in shapes:  # the last stage decides the dtype
             shapes[key] = TensorMeta.of(self.share(loss))
         elif self._rank == self._last_rank:
             check_unchanged("The loss", loss, shapes[key])
         loss = loss.to(shapes[key].dtype)
-        dist.all_reduce(loss, group=self.group)
-        return loss
+        return loss, dist.all_reduce(loss, group=self.group, async_op=True)
 
     def _device(self, given: Sequence[Any]) -> torch.device:
         for tensor in itertools.chain(self.parameters(), self.buffers()):
