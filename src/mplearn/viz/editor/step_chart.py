@@ -22,7 +22,7 @@ class StepChart(ipywidgets.HBox):
 
     def __init__(self, on_pick: Callable[[Place], None]) -> None:
         self.on_pick = on_pick
-        self.rows: list[_Row] = []  # kept and reused, since making widgets is slow
+        self.rows: list[_RankRow] = []  # kept and reused, since making widgets is slow
         self._styles = {
             look: ipywidgets.ButtonStyle(button_color=fill, text_color=ink, font_size="11px")
             for look, (fill, ink) in {
@@ -46,7 +46,7 @@ class StepChart(ipywidgets.HBox):
         spans = [_spans(timing, rank, lengths) for rank in range(schedule.ranks)]
         end = max(stop for row in spans for _, stop in row)
         blamed = {step for problem in timing.problems for step in problem.steps}
-        self.rows += [_Row() for _ in range(len(self.rows), schedule.ranks)]
+        self.rows += [_RankRow() for _ in range(len(self.rows), schedule.ranks)]
         most = max(*timing.peak_microbatches, cap or 0, 1)
 
         for rank, (row, steps) in enumerate(zip(self.rows, schedule.steps)):
@@ -95,7 +95,7 @@ class StepChart(ipywidgets.HBox):
         return buttons[place.position]
 
 
-class _Row:
+class _RankRow:
     def __init__(self) -> None:
         self.buttons: list[ipywidgets.Button] = []
         self.steps = ipywidgets.HBox(layout={"flex": "none", "overflow": "hidden"})
