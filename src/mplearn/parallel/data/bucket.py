@@ -42,12 +42,16 @@ class Bucket:
         self.slots: dict[nn.Parameter, Tensor] = {}  # each parameter's view of `flat_grad`
         self.counts: dict[nn.Parameter, int] = {}  # how many gradients each slot has summed
         self.weight: Tensor  # this rank's share of the batch's tokens, from `reset`
-        self.reducing: dist.Work | None = None
+        self.reducing: list[dist.Work] = []  # the collective, while it is in flight
 
     def on_gradient(self, parameter: nn.Parameter, sync: GradSync) -> None:
         """Autograd has just written `parameter.grad`."""
         if self not in sync.unsent:
-            raise ValueError(_TOO_LATE.format(sync.microbatches))
+            raise ValueError(
+                f"A gradient came after its bucket had been sent, at the end of {sync.microbatches} "
+                "backward passes. Pass synchronized() the number of microbatches, or a multiple of it "
+                "if a split backward meets one layer several times."
+            )
         self.take_gradient(parameter)
         # Strictly in order, so that ranks agree even if one of them leaves a parameter unused.
         while sync.unsent and sync.unsent[0].is_full(sync.microbatches):
@@ -71,10 +75,10 @@ class Bucket:
     def start_reduce(self, sync: GradSync) -> None:
         self.fill_remaining_slots()
         if self.ranks > 1:
-            self.reducing = dist.all_reduce(self.flat_grad, group=self.group, async_op=True)
+            self.reducing = [dist.all_reduce(self.flat_grad, group=self.group, async_op=True)]
 
     def finish_reduce(self) -> None:
-        self.wait_for_reduce()
+        wait_for(self.reducing)
         self.grad = self.flat_grad
         for parameter, slot in self.slots.items():
             parameter.grad = slot if parameter.requires_grad else None
@@ -89,15 +93,10 @@ class Bucket:
                 self.slot_of(parameter).zero_()
         self.counts.clear()
 
-    def wait_for_reduce(self) -> None:
-        if self.reducing is not None:
-            reducing, self.reducing = self.reducing, None
-            reducing.wait()
-
     def reset(self, weight: Tensor) -> None:
         """Get ready for another batch."""
         self.weight = weight.detach().to(torch.promote_types(self.flat.dtype, torch.float32))
-        self.wait_for_reduce()  # if the last batch raised, one may be left
+        wait_for(self.reducing)  # if the last batch raised, one may be left
         self.counts.clear()
         self.keep_earlier_gradients()
 
@@ -131,15 +130,10 @@ class Bucket:
                 elements = range(start - place.start, stop - place.start)
                 yield parameter, elements, slice(start - offset, stop - offset)
 
-    def after_update(self) -> None:
-        """Every rank has made the whole update, so there is nothing to gather."""
-
-    def wait_for_gather(self) -> None:
-        """Nor is there anything to wait for."""
+    def after_update(self) -> list[dist.Work]:
+        return []  # every rank has made the whole update, so there is nothing to gather
 
 
-_TOO_LATE = (
-    "A gradient came after its bucket had been sent, at the end of {} backward passes. Pass "
-    "synchronized() the number of microbatches, or a multiple of it if a split backward meets one "
-    "layer several times."
-)
+def wait_for(collectives: list[dist.Work]) -> None:
+    while collectives:
+        collectives.pop().wait()

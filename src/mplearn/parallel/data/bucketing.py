@@ -1,8 +1,7 @@
 """Which parameters share a bucket, and what becomes of tied, frozen and `meta` ones."""
 
-from __future__ import annotations
-
 import contextlib
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +13,7 @@ from torch import nn
 from ..modules import ParallelModule, parallel_modules
 from ..shards import Group, rank_and_size
 from .bucket import Bucket
-from .state_dicts import add_zero3_hooks
+from .state_dicts import load_shards, refuse_released_parameters
 from .zero1 import Zero1Bucket
 from .zero2 import Zero2Bucket
 from .zero3 import Units, Zero3Bucket
@@ -57,7 +56,8 @@ def make_buckets(
     _replicate_untrained(module, group, fill)
     if zero < 3:
         return early, late, contextlib.nullcontext
-    add_zero3_hooks(module, early + late)
+    module.register_state_dict_pre_hook(refuse_released_parameters)
+    module.register_load_state_dict_pre_hook(functools.partial(load_shards, early + late))
     return early, late, Units(by_unit, late).in_use
 
 

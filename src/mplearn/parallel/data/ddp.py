@@ -6,8 +6,6 @@
 4. After backward, wait for every all-reduce.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator

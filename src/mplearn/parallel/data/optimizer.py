@@ -1,7 +1,5 @@
 """An optimizer for which each rank updates only its own shard of the parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..clipping import global_norm
-from .bucket import Bucket
+from .bucket import Bucket, wait_for
 from .ddp import DataParallel
 
 _NOT_ELEMENTWISE = ("LBFGS", "Adafactor", "Muon", "SparseAdam")
@@ -58,48 +56,51 @@ class ShardedOptimizer:
                 Fragment(parameter, elements, master[place], place)
                 for parameter, elements, place in bucket.fragments()
             ]
-        self._last_shared = model.buckets[0]
-        masters = {fragment.parameter: fragment.master for fragment in self.fragments()}
-        special = [
-            {**group, "params": [masters.pop(p) for p in group["params"] if p in masters]}
-            for group in _checked_groups(groups, model)
-        ]
         self._versions = {parameter: parameter._version for parameter in model.parameters()}
-        self.inner = kind([{"params": list(masters.values())}, *special], **options)
+        self.inner = kind(self._groups_of_masters(groups), **options)
 
     @torch.no_grad()
     def step(self) -> None:
         """A bucket at a time, so that one's all-gather runs while the next is being updated."""
-        self._check_buffers()
+        # `.to()` and `deepcopy` give a parameter other memory. ZeRO-3's next gather undoes that.
+        if self.model.zero < 3 and any(
+            parameter.untyped_storage() is not bucket.flat.untyped_storage()
+            for bucket in self.model.buckets
+            for parameter in bucket.parameters
+        ):
+            raise ValueError(
+                "The parameters have left DataParallel's buffers, so an update would not reach them. "
+                "Move, convert or copy the module before you wrap it, and do not call "
+                "flatten_parameters()."
+            )
+        gathering: list[dist.Work] = []
         for bucket in self.model.buckets:
             if bucket.grad is not None:
                 self._update(bucket, bucket.grad)
-                self._share(bucket)
-        self._last_shared.wait_for_gather()
+                gathering = self._share(bucket, gathering)
+        wait_for(gathering)
 
     def _update(self, bucket: Bucket, grad: Tensor) -> None:
         if self._masters[bucket] is not bucket.shard:
             self._follow_changes(bucket)
             grad = grad.to(self._masters[bucket].dtype)
-        for fragment, part in self._split(bucket, grad):
-            fragment.master.grad = part if fragment.parameter.requires_grad else None
+        for parameter, _, master, place in self._fragments[bucket]:
+            master.grad = grad[place] if parameter.requires_grad else None
         self.inner.step()  # which skips the other buckets' fragments, as they have no gradient
         for fragment in self._fragments[bucket]:
             fragment.master.grad = None
 
-    def _share(self, bucket: Bucket) -> None:
+    def _share(self, bucket: Bucket, previous: list[dist.Work]) -> list[dist.Work]:
         if self._masters[bucket] is not bucket.shard:
             bucket.shard.copy_(self._masters[bucket])  # rounds to 16 bits
-        self._last_shared.wait_for_gather()  # one at a time, since each needs a copy of its shard
-        bucket.after_update()
-        self._last_shared = bucket
+        wait_for(previous)  # one all-gather at a time, since each needs a copy of its shard
+        return bucket.after_update()
 
     @torch.no_grad()
     def share_masters(self) -> None:
         """Bring the model up to date, after the masters have been changed, as by loading them."""
         for bucket in self.model.buckets:
-            self._share(bucket)
-        self._last_shared.wait_for_gather()
+            wait_for(self._share(bucket, []))
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
@@ -122,9 +123,9 @@ class ShardedOptimizer:
         for bucket in buckets:
             mine |= dict.fromkeys(bucket.parameters, self._masters[bucket].new_zeros(()))
             if bucket.grad is not None:
-                for fragment, part in self._split(bucket, bucket.grad):
+                for parameter, _, master, place in self._fragments[bucket]:
                     # On a CPU, `vector_norm` is off by 0.3% for a tensor as large as an embedding.
-                    mine[fragment.parameter] = part.to(fragment.master.dtype).square().sum()
+                    mine[parameter] = bucket.grad[place].to(master.dtype).square().sum()
         squares = torch.stack(list(mine.values()))
         if buckets[0].shards > 1:  # a rank has seen only its fragments, so these are partial sums
             dist.all_reduce(squares, group=buckets[0].group)
@@ -149,12 +150,7 @@ class ShardedOptimizer:
     def state_dict(self) -> dict[str, Any]:
         """This rank's masters and their state. Each rank has its own, for this one layout."""
         masters = [fragment.master for fragment in self.fragments()]
-        return {
-            "format": 1,
-            "places": self._places(),
-            "masters": masters,
-            **self.inner.state_dict(),
-        }
+        return {"format": 1, "places": self._places(), "masters": masters} | self.inner.state_dict()
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -169,10 +165,6 @@ class ShardedOptimizer:
             fragment.master.copy_(values)
         self.share_masters()
 
-    def _split(self, bucket: Bucket, grad: Tensor) -> Iterable[tuple[Fragment, Tensor]]:
-        sizes = [len(fragment.elements) for fragment in self._fragments[bucket]]
-        return zip(self._fragments[bucket], grad[: sum(sizes)].split_with_sizes(sizes))
-
     def _places(self) -> list[list[int]]:
         numbers = {parameter: number for number, parameter in enumerate(self.model.parameters())}
         return [[numbers[f.parameter], f.elements.start, f.elements.stop] for f in self.fragments()]
@@ -184,31 +176,18 @@ class ShardedOptimizer:
                 self._versions[parameter], values = parameter._version, bucket.shard[place]
                 master.copy_(master.where(master.to(values.dtype) == values, values))
 
-    def _check_buffers(self) -> None:
-        """`.to()` and `deepcopy` give a parameter other memory. ZeRO-3's next gather undoes that."""
-        if self.model.zero < 3 and any(
-            parameter.untyped_storage() is not bucket.flat.untyped_storage()
-            for bucket in self.model.buckets
-            for parameter in bucket.parameters
-        ):
-            raise ValueError(
-                "The parameters have left DataParallel's buffers, so an update would not reach them. "
-                "Move, convert or copy the module before you wrap it, and do not call "
-                "flatten_parameters()."
-            )
-
-
-def _checked_groups(groups: Iterable[Any], model: DataParallel) -> list[dict[str, Any]]:
-    checked, unclaimed = [], set(model.parameters())
-    for group in groups:
-        if not isinstance(group, Mapping) or "params" not in group:
-            raise ValueError(
-                'Each of groups must be a dict with "params". Leave groups out to train them all alike.'
-            )
-        named = group["params"]
-        parameters = [named] if isinstance(named, Tensor) else list(named)
-        if not unclaimed.issuperset(parameters):
-            raise ValueError("groups may name only this model's parameters, and each in one group.")
-        unclaimed.difference_update(parameters)
-        checked.append({**group, "params": parameters})
-    return checked
+    def _groups_of_masters(self, groups: Iterable[Any]) -> list[dict[str, Any]]:
+        masters = {fragment.parameter: fragment.master for fragment in self.fragments()}
+        special, unclaimed = [], set(self.model.parameters())
+        for group in groups:
+            if not isinstance(group, Mapping) or "params" not in group:
+                raise ValueError(
+                    'Each of groups must be a dict with "params". Leave groups out to train all alike.'
+                )
+            given = group["params"]
+            named = [given] if isinstance(given, Tensor) else list(given)
+            if not unclaimed.issuperset(named):
+                raise ValueError("groups may name only this model's parameters, each in one group.")
+            unclaimed.difference_update(named)
+            special.append({**group, "params": [masters.pop(p) for p in named if p in masters]})
+        return [{"params": list(masters.values())}, *special]

@@ -1,8 +1,5 @@
 """Read and load a module's state, though under ZeRO-3 no rank has its whole parameters."""
 
-from __future__ import annotations
-
-import functools
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,19 +23,14 @@ def whole_state_dict(module: nn.Module, buckets: list[Bucket]) -> dict[str, Tens
     return state
 
 
-def add_zero3_hooks(module: nn.Module, buckets: list[Zero3Bucket]) -> None:
-    module.register_state_dict_pre_hook(_refuse_released_parameters)
-    module.register_load_state_dict_pre_hook(functools.partial(_load_shards, buckets))
-
-
-def _refuse_released_parameters(_module: nn.Module, _prefix: str, keep_vars: bool) -> None:
+def refuse_released_parameters(_module: nn.Module, _prefix: str, keep_vars: bool) -> None:
     if not keep_vars:
         raise ValueError(
             "Under ZeRO-3 no rank has the whole parameters. Call whole_state_dict() on every rank."
         )
 
 
-def _load_shards(
+def load_shards(
     buckets: list[Zero3Bucket], module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
 ) -> None:
     sharded, given = {p for bucket in buckets for p in bucket.parameters}, {}

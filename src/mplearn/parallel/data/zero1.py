@@ -4,14 +4,12 @@ An all-reduce is a reduce-scatter and then an all-gather. Put the optimizer's st
 and a rank needs the optimizer's state only for its shard. The traffic stays the same.
 """
 
-from __future__ import annotations
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..shards import Group, rank_and_size
-from .bucket import Bucket, GradSync
+from .bucket import Bucket, GradSync, wait_for
 
 # torch 2.13 renamed these two.
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -28,7 +26,6 @@ class Zero1Bucket(Bucket):
         self.own = slice(rank * size, (rank + 1) * size)
         self.shard = self.flat[self.own]
         self.incoming: Tensor | None = None  # the reduce-scatter's output
-        self.gathering: dist.Work | None = None
 
     def start_reduce(self, sync: GradSync) -> None:
         """In place of the all-reduce: a rank needs the summed gradient only for its shard."""
@@ -38,27 +35,24 @@ class Zero1Bucket(Bucket):
         sync.in_flight, self.incoming = self, self.flat_grad
         if self.ranks > 1:
             self.incoming = out = torch.empty_like(self.shard)
-            self.reducing = reduce_scatter(out, self.flat_grad, group=self.group, async_op=True)
+            self.reducing = [reduce_scatter(out, self.flat_grad, group=self.group, async_op=True)]
 
     def finish_reduce(self) -> None:
-        self.wait_for_reduce()
+        if self.incoming is None:
+            return
+        wait_for(self.reducing)
         total, self.incoming = self.incoming, None
-        if total is not None:
-            self.grad = self.store(total) if self.grad is None else self.grad.add_(total)
+        if self.grad is not None:
+            self.grad += total
+        else:  # while there is a `flat_grad`, the sum takes no more memory inside it
+            self.grad = self.flat_grad[self.own].copy_(total) if self.slots else total
 
-    def after_update(self) -> None:
+    def after_update(self) -> list[dist.Work]:
         """The optimizer has updated `shard`. Fetch the shards that the other ranks have updated."""
-        if self.ranks > 1:
-            mine = self.shard.clone()  # the input may not be a part of the output
-            self.gathering = all_gather(self.flat, mine, group=self.group, async_op=True)
-
-    def wait_for_gather(self) -> None:
-        if self.gathering is not None:
-            gathering, self.gathering = self.gathering, None
-            gathering.wait()
-
-    def store(self, total: Tensor) -> Tensor:
-        return self.flat_grad[self.own].copy_(total)  # there, it takes no more memory
+        if self.ranks == 1:
+            return []
+        mine = self.shard.clone()  # the input may not be a part of the output
+        return [all_gather(self.flat, mine, group=self.group, async_op=True)]
 
     def keep_earlier_gradients(self) -> None:
         if self.grad is not None and self.slots:  # it lies in `flat_grad`, which will be reused

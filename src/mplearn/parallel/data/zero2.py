@@ -1,8 +1,6 @@
 """ZeRO-2: drop a bucket's full gradient as soon as it has been reduce-scattered."""
 
-from __future__ import annotations
-
-from torch import Tensor, nn
+from torch import nn
 
 from .bucket import GradSync
 from .zero1 import Zero1Bucket
@@ -23,6 +21,3 @@ class Zero2Bucket(Zero1Bucket):
     def start_reduce(self, sync: GradSync) -> None:
         super().start_reduce(sync)
         self.flat_grad, self.slots = self.shard.new_empty(0), {}  # freed when the collective ends
-
-    def store(self, total: Tensor) -> Tensor:
-        return total

@@ -1,7 +1,5 @@
 """ZeRO-3, or FSDP: all-gather a layer's parameters just before it runs, and free them just after."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math
@@ -9,9 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed import Work
 from torch.utils.module_tracker import ModuleTracker
 
 from ..shards import Group
+from .bucket import wait_for
 from .zero1 import all_gather
 from .zero2 import Zero2Bucket
 
@@ -23,6 +23,7 @@ class Zero3Bucket(Zero2Bucket):
         super().__init__(parameters, group)
         self.shard, self.views = self.shard.clone(), self.views_of(self.flat)
         self.nan, self.is_allocated = self.flat.new_full((), math.nan), True
+        self.gathering: list[Work] = []
         self.release()
 
     def prefetch(self) -> None:
@@ -31,13 +32,13 @@ class Zero3Bucket(Zero2Bucket):
             self.flat.untyped_storage().resize_(self.flat.nbytes)
             self.is_allocated = True
             if self.ranks > 1:
-                self.gathering = all_gather(self.flat, self.shard, group=self.group, async_op=True)
+                self.gathering = [all_gather(self.flat, self.shard, self.group, async_op=True)]
             else:
                 self.flat.copy_(self.shard)
 
     def gather(self) -> None:
         self.prefetch()
-        self.wait_for_gather()
+        wait_for(self.gathering)
         for parameter, view in self.views.items():
             parameter.data = view
 
@@ -48,14 +49,15 @@ class Zero3Bucket(Zero2Bucket):
         storage under them does, and they are good again once it has been refilled.
         """
         if self.is_allocated:
-            self.wait_for_gather()
+            wait_for(self.gathering)
             for parameter in self.parameters:  # reading an emptied storage could crash
                 parameter.data = self.nan.expand(parameter.shape)
             self.flat.untyped_storage().resize_(0)
             self.is_allocated = False
 
-    def after_update(self) -> None:
-        self.release()  # whatever was gathered is stale. The all-gather waits for the next use
+    def after_update(self) -> list[Work]:
+        self.release()  # whatever was gathered is stale
+        return []  # the all-gather waits for the next use
 
 
 class Units:
