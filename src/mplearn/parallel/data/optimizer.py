@@ -185,7 +185,7 @@ class ShardedOptimizer:
                     'Each of groups must be a dict with "params". Leave groups out to train all alike.'
                 )
             given = group["params"]
-            named = [given] if isinstance(given, Tensor) else list(given)
+            named: list[Any] = [given] if isinstance(given, Tensor) else list(given)
             if not unclaimed.issuperset(named):
                 raise ValueError("groups may name only this model's parameters, each in one group.")
             unclaimed.difference_update(named)
