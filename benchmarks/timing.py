@@ -27,13 +27,6 @@ def interleaved_medians(
     return medians
 
 
-def meets(name: str, value: float, limit: float) -> bool:
-    print(
-        f"{name}: {value:.3g}, target at most {limit:.3g}: {'met' if value <= limit else 'MISSED'}\n"
-    )
-    return value <= limit
-
-
 def describe_machine() -> None:
     print(
         f"torch {torch.__version__}, Python {platform.python_version()}, "

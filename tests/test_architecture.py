@@ -19,7 +19,7 @@ ROWS = [
     {"layout"},
     {"models", "tracing"},
     {"config"},
-    {"parallel", "errors", "torch_internals", "wording"},
+    {"parallel", "errors", "torch_internals", "version", "wording"},
 ]
 HEIGHT = {package: -row for row, packages in enumerate(ROWS) for package in packages}
 

@@ -3,9 +3,8 @@
 import lazy_loader
 
 from mplearn import _moved  # noqa: F401  (former names keep working)
+from mplearn.version import __version__ as __version__
 from mplearn.viz.formatters import register as _register_formatters
-
-__version__ = "0.1.0"
 
 # The stub lists the subpackages too, which `import *` should leave out.
 __getattr__, __dir__, _ = lazy_loader.attach_stub(__name__, __file__)

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-import mplearn
 from mplearn.course.grading.folders import RECORD
 from mplearn.course.grading.grader import Grade, Terms
 from mplearn.course.grading.survey import Student
 from mplearn.course.notebooks import write_atomically
+from mplearn.version import __version__
 from mplearn.wording import table
 
 _LONGEST_MESSAGE = 5000  # characters
@@ -76,7 +76,7 @@ class Gradebook:
     def _write_record(self) -> None:
         record = {
             "format": 1,
-            "mplearn": mplearn.__version__,
+            "mplearn": __version__,
             "torch": torch.__version__,
             "seed": self._terms.seed,
             "timeout": self._terms.limits.seconds,
@@ -115,8 +115,7 @@ def feedback_text(grade: Grade, terms: Terms) -> str:
     if notes:
         parts.append("\n".join(["About the files:", *(f"  {note}" for note in notes)]))
     parts.append(
-        f"Graded by mplearn {mplearn.__version__} on torch {torch.__version__}, "
-        f"with --seed {terms.seed}."
+        f"Graded by mplearn {__version__} on torch {torch.__version__}, with --seed {terms.seed}."
     )
     return printable(_SCRATCH.sub("", "\n\n".join(parts))) + "\n"
 
