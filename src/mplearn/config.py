@@ -3,8 +3,6 @@
 It needs no torch, so a plan for a model of any size starts at once.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

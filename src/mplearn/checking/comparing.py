@@ -1,7 +1,5 @@
 """`mplearn.compare`: run a sharded module beside its one-device reference."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 

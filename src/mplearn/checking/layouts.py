@@ -1,7 +1,5 @@
 """How an input or an output lies across the ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Which tokens of a tensor are wrong, and which rank has each."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The `mplearn` command. Each subcommand parses its flags, calls one function, and prints."""
 
-from __future__ import annotations
-
 import sys
 from typing import NoReturn
 

@@ -1,7 +1,5 @@
 """The flags that describe a model and a cluster, for `estimate` and `plan`."""
 
-from __future__ import annotations
-
 import json
 from typing import Annotated, Any
 

@@ -1,7 +1,5 @@
 """The flags that describe a layout, for the commands that take one."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any
 
 import typer

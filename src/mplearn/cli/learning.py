@@ -1,7 +1,5 @@
 """The commands with which a learner gets the course, opens it and keeps track."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import os

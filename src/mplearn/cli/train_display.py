@@ -1,7 +1,5 @@
 """What `mplearn train` shows. Steps and the sample go to stdout, and the rest to stderr."""
 
-from __future__ import annotations
-
 import json
 import sys
 

@@ -1,7 +1,5 @@
 """Advice that needs to know the exercise, or which of its cases passed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """The exercises' ids and lessons, in the order of the course, without their graders or torch."""
 
-from __future__ import annotations
-
 import difflib
 
 from mplearn.errors import UsageError

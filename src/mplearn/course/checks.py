@@ -1,7 +1,5 @@
 """`mplearn.check` and `mplearn.hint`."""
 
-from __future__ import annotations
-
 import dis
 import inspect
 import os

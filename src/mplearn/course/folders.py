@@ -1,7 +1,5 @@
 """Where the course's files are: as they were installed, and where a learner works on them."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from mplearn.errors import UsageError

@@ -1,7 +1,5 @@
 """Make the exercise notebooks from the solutions, by taking the answers out."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import re

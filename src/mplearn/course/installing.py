@@ -1,7 +1,5 @@
 """Copy the course out of the package, and restore one notebook. Neither loses a learner's work."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

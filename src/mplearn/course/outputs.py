@@ -1,7 +1,5 @@
 """Run the lessons, and store their outputs in a form that reads well without a kernel."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

@@ -5,8 +5,6 @@ only ever appended to, each line in one write. So two kernels need no lock, and 
 line but its own.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import sys

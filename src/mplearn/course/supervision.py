@@ -4,8 +4,6 @@ Time counts while the task computes or sleeps, but not while it queues for a cor
 therefore slows a right answer down without failing it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

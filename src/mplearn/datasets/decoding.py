@@ -1,7 +1,5 @@
 """Turn a user's file into text, however it is encoded, and unpack it if it is gzipped."""
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import gzip

@@ -3,8 +3,6 @@
 What is left to decide here is which lines are rows, and how to explain a bad one.
 """
 
-from __future__ import annotations
-
 import csv
 import io
 import itertools

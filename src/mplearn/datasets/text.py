@@ -1,7 +1,5 @@
 """Text as bytes to train on."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 

@@ -3,8 +3,6 @@
 torch is imported only where it is needed, so that a bad request is refused at once.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 

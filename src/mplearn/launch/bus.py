@@ -1,7 +1,5 @@
 """How fast real ranks all-reduce."""
 
-from __future__ import annotations
-
 import time
 
 import torch

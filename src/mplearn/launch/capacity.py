@@ -1,7 +1,5 @@
 """How much this machine can hold."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

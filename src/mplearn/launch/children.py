@@ -3,8 +3,6 @@
 Each is forked by the fork server, which kills it and all that it started if its owner goes.
 """
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """Find out what this machine can run, by running it."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.metadata
 import io

@@ -1,7 +1,5 @@
 """Carry out a run whose arguments have been checked."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A process that leads a process group, and every process that it has started."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

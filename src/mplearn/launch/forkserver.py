@@ -5,8 +5,6 @@ backward. Forking this server takes milliseconds. It also sees to it that no chi
 owner: each child is on a leash, a socket whose other end closes when the owner lets go or dies.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import gc

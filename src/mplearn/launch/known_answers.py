@@ -1,7 +1,5 @@
 """Each kind of call that the course makes, on numbers whose result is known."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

@@ -4,8 +4,6 @@ Workers report every call, so the owner can match calls just as the simulator do
 mismatch before gloo aborts on it, and most deadlocks long before any timeout.
 """
 
-from __future__ import annotations
-
 import contextlib
 import re
 import sys

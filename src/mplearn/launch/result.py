@@ -1,7 +1,5 @@
 """What a finished run gives back."""
 
-from __future__ import annotations
-
 import os
 import textwrap
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Run a script on a rank, as `python script.py arguments...` would."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Sequence

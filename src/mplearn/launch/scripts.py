@@ -1,7 +1,5 @@
 """Small helpers for code that runs on a rank."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator

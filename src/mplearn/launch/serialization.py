@@ -1,7 +1,5 @@
 """Copy a function and its data to each rank, and the results back. The same on every backend."""
 
-from __future__ import annotations
-
 import importlib
 import io
 import marshal

@@ -1,7 +1,5 @@
 """Launch a script under the real torchrun, from Python."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

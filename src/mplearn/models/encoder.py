@@ -1,7 +1,5 @@
 """An encoder classifier, and the simplest model parallelism: one process, several devices."""
 
-from __future__ import annotations
-
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """A GPT-2 or a Llama on one device: the reference for every parallel form of it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping
 from typing import TypeVar

@@ -1,7 +1,5 @@
 """Find a model's files, in a folder or on the Hugging Face hub."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

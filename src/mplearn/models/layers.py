@@ -1,7 +1,5 @@
 """Layers that torch.nn does not have."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

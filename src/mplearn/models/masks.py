@@ -1,7 +1,5 @@
 """What a batch of tokens needs beside itself, when several documents are packed into a sequence."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

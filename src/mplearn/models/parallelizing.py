@@ -1,7 +1,5 @@
 """Put parallel parts into the one-device model. Its `forward` methods stay as they are."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

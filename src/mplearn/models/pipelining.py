@@ -1,7 +1,5 @@
 """Cut the GPT into pipeline stages. Each is a GPT too, that lacks the parts which others have."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from collections.abc import Sequence

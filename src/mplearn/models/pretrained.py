@@ -1,7 +1,5 @@
 """Load GPT-2 as the `transformers` library stores it. Only safetensors files are read."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property

@@ -1,7 +1,5 @@
 """The transformer on one device. `parallelize` puts parallel parts into these very classes."""
 
-from __future__ import annotations
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 

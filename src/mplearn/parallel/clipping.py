@@ -1,7 +1,5 @@
 """Clip gradients by the norm that one device would find."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Mapping
 

@@ -13,8 +13,6 @@ The results of `copy_to_group` and `all_gather` are for work that *differs* by r
 `reduce_from_group` and `gather_from_group` are for work that is the *same* on every rank.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -7,8 +7,6 @@ shards of a tensor must get different masks, as they would on one device. So the
     separate = RandomStream(seed, dist.get_rank(group))
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 from collections.abc import Iterator

@@ -3,8 +3,6 @@
 That code reads only this, so it needs to know no method of parallelism by name.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self

@@ -1,7 +1,5 @@
 """The RNG state of a device's default generator, which is the one that dropout draws from."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Which shard of a tensor belongs to which rank."""
 
-from __future__ import annotations
-
 import torch
 import torch.distributed as dist
 from torch import Tensor

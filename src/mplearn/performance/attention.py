@@ -5,8 +5,6 @@ A GPU does neither. So torch's own code runs here out of the meter's sight, and 
 a fused kernel keeps: the inputs, the output, and one number for each query.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -5,8 +5,6 @@ waits for a call. The other runs its calls in the order of issue, a batch's tran
 A call starts when it is at the front on every rank that takes part, and ends on all at once.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

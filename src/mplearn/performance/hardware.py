@@ -3,8 +3,6 @@
 Every figure is in plain units: FLOPs a second, bytes, bytes a second, seconds.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

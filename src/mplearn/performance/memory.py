@@ -1,7 +1,5 @@
 """Keep account of a rank's memory by storage, so that views and aliases count once."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass

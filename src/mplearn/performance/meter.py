@@ -1,7 +1,5 @@
 """Count a rank's FLOPs and memory, and note their order among its communication calls."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any, Self

@@ -1,7 +1,5 @@
 """A timeline in Chrome's trace format: a process for each rank, and times in microseconds."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Read a step from the files that torch.profiler writes, as the spans of a timeline."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A run's predicted course in time."""
 
-from __future__ import annotations
-
 import json
 import os
 from dataclasses import dataclass

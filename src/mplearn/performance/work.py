@@ -3,8 +3,6 @@
 As in the literature, only matrix products count as FLOPs, at two for each multiply-add.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

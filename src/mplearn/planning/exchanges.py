@@ -1,7 +1,5 @@
 """What a rank sends to other pipeline ranks, and to the replicas of its weights."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from mplearn.planning.jobs import BYTES, PipelinePlace, RunSetup

@@ -1,7 +1,5 @@
 """What is to be trained on what, and one way to do it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple

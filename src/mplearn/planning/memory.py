@@ -1,7 +1,5 @@
 """The most that one GPU holds at once: 16-bit parameters and gradients, and float32 AdamW."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from mplearn.config import share

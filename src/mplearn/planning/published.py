@@ -1,7 +1,5 @@
 """The published runs to which the constants are fitted. None of them was run by this project."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

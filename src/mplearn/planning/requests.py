@@ -1,7 +1,5 @@
 """Check what `estimate` and `plan` are asked, and list the choices that it leaves open."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Mapping

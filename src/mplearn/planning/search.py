@@ -4,8 +4,6 @@ Everything waits in one queue, by the least time that it could take. What comes 
 at more closely and goes back with a better bound. So a step that comes out timed beats all the rest.
 """
 
-from __future__ import annotations
-
 import functools
 import heapq
 import itertools

@@ -1,7 +1,5 @@
 """Go through a sweep's points, and predict or measure each. A failure loses only its own point."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace

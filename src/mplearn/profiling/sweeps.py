@@ -1,7 +1,5 @@
 """The points of a profiling sweep, and which of them can be split."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """What a profile runs: one rank's shard of a part of the GPT, with inputs to suit it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The few ranks and calls that tell the story of a hang or a mismatch, ready to be drawn."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Find the learner's own lines in a stack, and name them as the learner knows them."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import linecache

@@ -4,8 +4,6 @@ A rank's k-th collective on a group meets every other member's k-th. A receive m
 unmatched send with its group, peer and tag.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 

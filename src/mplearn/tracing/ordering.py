@@ -4,8 +4,6 @@ gloo makes progress on all of a rank's outstanding calls at once. NCCL puts them
 the worst case each waits for all that the rank issued before it, and no send is buffered.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Decide when a run has taken too long, and say so."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The training loop, as every rank runs it, and its batches, which do not depend on the layout."""
 
-from __future__ import annotations
-
 import functools
 import math
 import time

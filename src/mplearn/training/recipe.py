@@ -1,7 +1,5 @@
 """What a training run is to do, checked before any worker starts."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Start a training job's ranks, or join those that torchrun has started."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import json

@@ -1,7 +1,5 @@
 """Continue a text with a sharded model, one token at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

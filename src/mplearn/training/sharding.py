@@ -1,7 +1,5 @@
 """Apply a layout: make its process groups, and give each rank its shard of a model."""
 
-from __future__ import annotations
-
 from types import SimpleNamespace
 from typing import Any
 

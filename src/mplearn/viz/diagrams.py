@@ -1,7 +1,5 @@
 """What diagrams are drawn with: a blank sheet, text, arrows and matrices."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ Types are registered by name, and each formatter imports what it needs when it i
 `import mplearn` loads neither torch nor matplotlib.
 """
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Draw a hang or a mismatch: each rank's last calls, and who waits for whom."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

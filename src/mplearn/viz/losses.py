@@ -1,7 +1,5 @@
 """A training run's loss curve."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from matplotlib.ticker import MaxNLocator

@@ -1,7 +1,5 @@
 """Show a failure on purpose, or a piece of the library's source."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import textwrap

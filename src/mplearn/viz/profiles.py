@@ -1,7 +1,5 @@
 """Draw a profile: a row of charts for each part."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """A pipeline schedule over predicted time, and the microbatches that its ranks hold."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The look that every figure shares: one colour for each rank, on a white page in any theme."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Mapping
 from typing import Any

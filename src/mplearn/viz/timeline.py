@@ -1,7 +1,5 @@
 """A predicted timeline, and memory along it."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 from collections.abc import Iterable, Sequence

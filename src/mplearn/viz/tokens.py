@@ -1,7 +1,5 @@
 """The strip of right and wrong tokens in a report, as HTML."""
 
-from __future__ import annotations
-
 from html import escape
 
 from mplearn.checking.token_map import MIXED, RIGHT, WRONG, Stretch, TokenMap

@@ -1,7 +1,5 @@
 """Who sends how much to whom, and how long that takes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

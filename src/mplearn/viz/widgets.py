@@ -1,7 +1,5 @@
 """A picture that is drawn again whenever a control moves."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A matrix that fuses several, such as Q, K and V, was cut without regard to its parts."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction

@@ -4,8 +4,6 @@ Their values locate nothing. But shapes say which parameter they stand for, the 
 with each other, and the spread with that of the module which the user passed in.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Mistakes that take two kinds of parallelism, or a pipeline and a checkpoint."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """After a failure, look for the first finding's cause and submodule, and mark the wrong tokens."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """How a sequence lies across the ranks, and where along it a tensor is wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """A pipeline hangs in a send that comes after the whole batch has been sent."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from mplearn.checking.report import Finding

@@ -1,7 +1,5 @@
 """Judge a run with dropout on. It cannot equal one device's, but the ranks must suit each other."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """When a tensor is wrong, test the usual explanations, and give one only if the numbers fit it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 

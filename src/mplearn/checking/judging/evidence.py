@@ -1,7 +1,5 @@
 """All that is known about one run, for those who look for the cause of a failure."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property

@@ -1,7 +1,5 @@
 """From what the ranks saw to findings, with the one nearest the cause first."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Work out which elements of the reference each rank's numbers stand for."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """One tensor of the reference beside what the ranks have of it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

@@ -3,8 +3,6 @@
 Everything here is one vector over all the reference's parameters, of which each rank has some places.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Watch a forward pass for dropout, whether it is torch's or made by hand from random numbers."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A rank's own tensors: the memory that its module keeps alive, and the peak during a step."""
 
-from __future__ import annotations
-
 import gc
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, ModuleType

@@ -1,7 +1,5 @@
 """Optimizer steps, taken in the same way on the ranks and on the reference."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Record what goes into and out of every submodule, in forward and in backward."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The one-device side of a comparison."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -3,8 +3,6 @@
 Ours are found from the objects, so that moving one cannot take it off a list.
 """
 
-from __future__ import annotations
-
 import pkgutil
 from collections.abc import Iterable
 from types import ModuleType

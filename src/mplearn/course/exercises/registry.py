@@ -3,8 +3,6 @@
 Where that is a package, its exercises are in `definitions`.
 """
 
-from __future__ import annotations
-
 import importlib
 
 from mplearn.course.catalogue import LESSONS, check_id

@@ -1,7 +1,5 @@
 """Lesson 00's warm-up."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Lesson 05's figures: heads on ranks, a fused matrix, masks, a layer, and overlap."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Lesson 09's figures: where chunks lie, and what each schedule pays for its smaller bubble."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 

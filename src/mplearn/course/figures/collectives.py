@@ -1,7 +1,5 @@
 """Collectives before and after, and a ring step by step. A number keeps its first rank's colour."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping, Sequence
 

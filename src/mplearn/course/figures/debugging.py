@@ -1,7 +1,5 @@
 """Figures for debugging: the method, what a loss curve hides, and the first tensor that differs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes

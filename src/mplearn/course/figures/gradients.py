@@ -1,7 +1,5 @@
 """Replicated, sharded and partial values, and a collective's forward above its backward."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes

@@ -1,7 +1,5 @@
 """Lesson 04's figures: a column layer feeding a row layer, what it costs, and what it learns."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Mapping, Sequence

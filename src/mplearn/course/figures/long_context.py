@@ -1,7 +1,5 @@
 """Lesson 11's figures: Ulysses's trade, the ring, the balance of work, and what each method costs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import torch

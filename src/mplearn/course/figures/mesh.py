@@ -1,7 +1,5 @@
 """Lesson 13's figures: the mesh, its axes on nodes, layouts' losses, and a checkpoint's boxes."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 

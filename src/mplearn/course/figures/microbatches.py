@@ -1,7 +1,5 @@
 """Lesson 08's figures: the phases of 1F1B, and the activations that each schedule holds."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """The course at a glance: the ways to cut a training step, and a sum that is spread over ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes

@@ -1,7 +1,5 @@
 """Lesson 15's figures: where a step's time goes, how good the prediction is, and which layout wins."""
 
-from __future__ import annotations
-
 import itertools
 import textwrap
 from collections.abc import Mapping, Sequence

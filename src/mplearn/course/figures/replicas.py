@@ -1,7 +1,5 @@
 """Lesson 12's figures: what replicas hold, and when they speak. A GB is 10**9 bytes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 

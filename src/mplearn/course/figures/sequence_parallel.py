@@ -1,7 +1,5 @@
 """Lesson 10's figures: what a cut sequence loses, where the tokens are sharded, and what that saves."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import torch

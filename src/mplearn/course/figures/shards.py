@@ -1,7 +1,5 @@
 """A matrix product cut into shards: its numbers, who holds what, and the spread of its weights."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, cycle

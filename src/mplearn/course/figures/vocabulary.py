@@ -1,7 +1,5 @@
 """Lesson 06's figures: a lookup and a loss over a split vocabulary, and what the loss sends."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """What grading writes: the table, each student's feedback, and a record of the whole."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

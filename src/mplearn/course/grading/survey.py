@@ -1,7 +1,5 @@
 """Find out what each student handed in, and which of it is to be graded."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 from pathlib import Path

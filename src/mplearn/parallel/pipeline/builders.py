@@ -1,7 +1,5 @@
 """The well-known schedules. Each function lists one rank's actions, for p ranks and m microbatches."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 

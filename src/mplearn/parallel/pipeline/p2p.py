@@ -6,8 +6,6 @@ ranks have nothing left before it. That holds even if every call blocks and no s
 it holds on NCCL.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

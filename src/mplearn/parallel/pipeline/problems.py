@@ -1,7 +1,5 @@
 """Say what is wrong with a schedule, in words and as data."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence

@@ -4,8 +4,6 @@ The plain way is to keep the input x as a leaf and the output y, then call `y.ba
 read `x.grad`. But that keeps x and y in memory, needed or not. Here only their graph is kept.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ Each rank has a copy. The true gradient is the sum of theirs, and with it the co
 holders use send and receive, because a group of their own would take every rank to create.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Check that a pipeline's arguments fit its schedule, and that its ranks agree with one another."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any

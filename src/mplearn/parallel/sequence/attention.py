@@ -1,7 +1,5 @@
 """What Ulysses and ring attention share: their arguments, and attention on one device."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor

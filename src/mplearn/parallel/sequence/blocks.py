@@ -1,7 +1,5 @@
 """Ring attention's masks: which part of each passing block a rank has to compute."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

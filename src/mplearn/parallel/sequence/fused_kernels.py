@@ -4,8 +4,6 @@
 as torch's own context parallelism does. On `meta` the GPU's kernels give shapes alone.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Attention between one block of queries and one block of keys, written to be read."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 

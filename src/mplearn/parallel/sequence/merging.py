@@ -1,7 +1,5 @@
 """Online softmax: attention over two blocks of keys, from attention over each."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

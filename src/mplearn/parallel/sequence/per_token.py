@@ -1,7 +1,5 @@
 """Run a module that treats each token on its own, with each rank taking some of the tokens."""
 
-from __future__ import annotations
-
 import contextlib
 import zlib
 from collections.abc import Iterator, Sequence

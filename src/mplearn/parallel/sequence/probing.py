@@ -1,7 +1,5 @@
 """Find out, by trying it, whether a module treats each token on its own."""
 
-from __future__ import annotations
-
 import contextlib
 import enum
 from collections.abc import Sequence

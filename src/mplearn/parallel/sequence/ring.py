@@ -7,8 +7,6 @@ attends to each block as it passes (kernels.py), and merges the result into what
 On a first reading, skip `blocks`: with no mask, `blocks.visible` returns every query and every key.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from typing import Any

@@ -8,8 +8,6 @@ and a late one, r and 2n − 1 − r. For 12 tokens on 3 ranks:
     zigzag       0 0 1 1 2 2 2 2 1 1 0 0
 """
 
-from __future__ import annotations
-
 from itertools import accumulate
 
 import torch

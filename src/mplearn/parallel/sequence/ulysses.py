@@ -4,8 +4,6 @@ Attention mixes tokens but never heads. So an all-to-all turns *some tokens of e
 *every token of some heads*, each rank runs ordinary attention, and a second one turns them back.
 """
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from ..collectives import all_to_all

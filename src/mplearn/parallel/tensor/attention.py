@@ -1,7 +1,5 @@
 """Self-attention with its heads divided among the ranks (Shoeybi et al. 2019, arXiv 1909.08053)."""
 
-from __future__ import annotations
-
 from typing import Any, Self
 
 import torch

@@ -5,8 +5,6 @@ With logits z and target t, the loss is log Σ exp(z) − z[t]. Label smoothing 
 rank can find a partial sum from its own shard.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

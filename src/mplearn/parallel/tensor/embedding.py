@@ -1,7 +1,5 @@
 """A token embedding whose vocabulary is sharded over the ranks."""
 
-from __future__ import annotations
-
 from typing import Any, Self
 
 import torch

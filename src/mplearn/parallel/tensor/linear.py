@@ -7,8 +7,6 @@ two modules hold the shards and choose among them.
 and so do these layers: a column-parallel linear holds some *rows* of the stored weight.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

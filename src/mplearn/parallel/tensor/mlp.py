@@ -1,7 +1,5 @@
 """A multi-layer perceptron made of column- and row-parallel linears in turn."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from collections.abc import Callable, Sequence

@@ -5,8 +5,6 @@ the same norm, dropout and residual on every token. An all-reduce is a reduce-sc
 all-gather, so that work can go between the two, where a rank has only its own tokens.
 """
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What column- and row-parallel linears share: how they get their shards, and give them back."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

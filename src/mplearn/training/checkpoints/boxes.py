@@ -4,8 +4,6 @@ A shard is some ranges of some dimensions. ZeRO then flattens it and cuts it any
 matrix leaves the end of one row, some whole rows, and the start of another.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Changes to files that a kill cannot leave half made: write aside, sync, and rename."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import hashlib

@@ -1,7 +1,5 @@
 """A checkpoint's model as the `transformers` library stores a GPT-2 or a Llama."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

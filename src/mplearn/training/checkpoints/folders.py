@@ -1,7 +1,5 @@
 """A run's folder of checkpoints: find the newest, add one, and keep other runs out."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

@@ -4,8 +4,6 @@ torch keeps such an index too, but as a pickle, which can run code. With this on
 mplearn reads is ever unpickled.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 import math

@@ -4,8 +4,6 @@ torch.distributed.checkpoint writes them: it chooses one writer for a box that s
 checks that the boxes fill each tensor. Its reader unpickles, so we read by index.json.
 """
 
-from __future__ import annotations
-
 import io
 import math
 import struct

@@ -1,7 +1,5 @@
 """What the schedule editor says, as HTML."""
 
-from __future__ import annotations
-
 from html import escape
 
 from mplearn.parallel.pipeline import Timing

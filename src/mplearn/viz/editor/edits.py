@@ -1,7 +1,5 @@
 """The changes that the editor can make to a schedule. Each returns a new one."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import NamedTuple
 

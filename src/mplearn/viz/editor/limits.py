@@ -1,7 +1,5 @@
 """What the schedule editor can show. Beyond that, it refuses."""
 
-from __future__ import annotations
-
 from numbers import Real
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A schedule over predicted time, drawn with a button for each step."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Mapping
 

@@ -1,7 +1,5 @@
 """A widget in which to rearrange a pipeline schedule, and then train with it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The grader of `shard_data`. Every token is unique, so it says where it came from."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The grader of `reshard_checkpoint`. Every stored value is unique, so it says where it came from."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence

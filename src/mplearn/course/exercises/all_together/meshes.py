@@ -1,7 +1,5 @@
 """What lesson 13's graders share: a mesh as plain numbers, and running an answer on its ranks."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Collection

@@ -1,7 +1,5 @@
 """Lesson 12's exercises."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from mplearn.checking import Case, Finding

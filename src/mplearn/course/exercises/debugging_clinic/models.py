@@ -1,7 +1,5 @@
 """The one-device references of lesson 16's repairs, and the modules that carry the answers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

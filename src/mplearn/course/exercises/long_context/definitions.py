@@ -1,7 +1,5 @@
 """Lesson 11's exercises."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial

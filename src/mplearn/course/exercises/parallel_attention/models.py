@@ -1,7 +1,5 @@
 """The one-device modules that lesson 05's exercises shard."""
 
-from __future__ import annotations
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 

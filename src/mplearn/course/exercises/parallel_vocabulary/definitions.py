@@ -1,7 +1,5 @@
 """Lesson 06's exercises."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from dataclasses import replace

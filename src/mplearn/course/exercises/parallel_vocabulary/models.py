@@ -1,7 +1,5 @@
 """The models around lesson 06's answers. They use no finished layer, as those are off limits."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any

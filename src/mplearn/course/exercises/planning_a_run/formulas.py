@@ -1,7 +1,5 @@
 """The formulas of lesson 15's first two exercises, for a Llama, with the slips that learners make."""
 
-from __future__ import annotations
-
 from types import SimpleNamespace as Sizes
 
 # The advice for each slip, by entry of the result. Its cause is its name after "formula_".

@@ -1,7 +1,5 @@
 """Advice on the mistakes that are particular to lesson 10's exercises."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from mplearn.checking import Case, Finding

@@ -1,7 +1,5 @@
 """The model whose norms' gradients are summed in lesson 10's last exercise."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Grade lesson 09's split backward: its gradients, FLOPs and memory, after each step."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
