@@ -16,9 +16,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ["numpy", "cloudpickle", "typer", "scikit-learn", "matplotlib", "safetensors"]
-TEST_PACKAGES = ["pytest", "pytest-xdist", "hypothesis", "psutil", "transformers"]
+PACKAGES += ["charset-normalizer", "lazy-loader", "psutil"]
+TEST_PACKAGES = ["pytest", "pytest-xdist", "hypothesis", "transformers"]
 TESTS = ["simulator", "launch", "tracing", "parallel", "models", "checking", "training", "planning"]
-TESTS += ["course/test_exercises.py"]
+TESTS += ["performance", "profiling", "datasets", "course/test_exercises.py"]
 
 
 def main() -> int:
