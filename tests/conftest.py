@@ -2,10 +2,12 @@ import gc
 import importlib.util
 import os
 import subprocess
+import sys
 
 import pytest
 
 from mplearn.launch.backends import SHARED_GPU_NOTE, gpu_count, python_environment, why_not_nccl
+from mplearn.simulator import modules
 from tests.warm.plugin import warm_python
 
 os.environ["MPLEARN_NO_PROGRESS"] = "1"  # the tests' answers are not the learner's
@@ -85,6 +87,15 @@ def nccl(request):
 def on_backend(request, nccl):
     """`on_backend(ranks)` gives the options for `run` or `compare`, on each backend in turn."""
     return nccl if request.param == "nccl" else lambda ranks: {"backend": request.param}
+
+
+@pytest.fixture(scope="module")
+def shared_modules():
+    """Ranks share the test modules, as if installed. Importing them anew is most of a small run."""
+    ours = {name for name in sys.modules if name.partition(".")[0] == "tests"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(modules, "_installed", modules._installed | ours)
+        yield
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ from mplearn.models import GPTConfig, build_gpt
 from mplearn.training.recipe import MODELS
 from mplearn.training.trainer import Trainer
 
+pytestmark = pytest.mark.usefixtures("shared_modules")
+
 CONFIG = GPTConfig(vocab=19, positions=9, hidden=8, heads=4, layers=2, mlp_hidden=11)
 LLAMA = replace(
     MODELS["tiny-llama"],
