@@ -34,9 +34,6 @@ MOVED = {
     "parallel.tensor.sequence_parallel:_GatherAndMultiply": (
         "parallel.tensor.sequence_parallel:_LinearWithAllGather"
     ),
-    "parallel.tensor.sequence_parallel:gather_and_multiply": (
-        "parallel.tensor.sequence_parallel:linear_with_all_gather"
-    ),
     "training.profiling": "profiling",
     "training:profile": "profiling:profile",
     "training:Images": "datasets:Images",

@@ -16,7 +16,7 @@ from mplearn.parallel import (
     take_shard,
 )
 from mplearn.parallel.sequence import PerTokenParallel
-from mplearn.parallel.tensor.sequence_parallel import gather_and_multiply
+from mplearn.parallel.tensor.sequence_parallel import linear_with_all_gather
 from tests.course.answers import ADVISED
 
 
@@ -146,7 +146,7 @@ class GathersForEachBranch(Checkpointed):
 class BorrowsTheProduct(Checkpointed):
     def gate_and_up(self, x):
         weight, bias = torch.cat([self.gate_w, self.up_w]), torch.cat([self.gate_b, self.up_b])
-        both = gather_and_multiply(x.transpose(0, 1), weight, bias, self.group, self.length)
+        both = linear_with_all_gather(x.transpose(0, 1), weight, bias, self.group, self.length)
         return both.transpose(0, 1).chunk(2, -1)
 
 
