@@ -13,34 +13,34 @@ from tests.warm.plugin import warm_python
 os.environ["MPLEARN_NO_PROGRESS"] = "1"  # the tests' answers are not the learner's
 
 # A GPU machine often has no Jupyter. `pytest -m gpu` must still be able to collect its tests.
-NEEDED_BY = {
-    "hypothesis": ["*_properties.py"],
-    "transformers": ["models/test_pretrained.py"],
-    "playwright": ["test_in_a_browser.py"],
-    "typer": ["cli/*", "course/test_grading.py"],
-    "ipywidgets": ["viz/*"],
-    "nbformat": [
-        f"course/test_{name}.py"
-        for name in (
-            "all_together",
-            "grading",
-            "handouts",
-            "parallel_attention",
-            "progress",
-            "submission",
-        )
-    ],
-    "IPython": ["course/test_submission.py", "course/test_grading.py"],
-    "nbclient": ["course/test_lessons.py", "course/test_widgets.py", "test_in_a_kernel.py"],
-}
-MISSING = [package for package in NEEDED_BY if importlib.util.find_spec(package) is None]
-collect_ignore_glob = [pattern for package in MISSING for pattern in NEEDED_BY[package]]
+OPTIONAL = [
+    *("IPython", "ipywidgets", "matplotlib", "nbclient", "nbformat", "rich", "typer"),
+    *("huggingface_hub", "safetensors", "tokenizers", "transformers", "hypothesis", "playwright"),
+]
+MISSING = [package for package in OPTIONAL if importlib.util.find_spec(package) is None]
 
 if "hypothesis" not in MISSING:
     from hypothesis import settings
 
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
+
+
+class Module(pytest.Module):
+    """A test file, which is skipped if it imports one of the missing packages."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            module = getattr(error.__cause__, "name", None) or ""
+            if module.partition(".")[0] in MISSING:
+                pytest.skip(f"needs {module}", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
 
 
 def pytest_addoption(parser):
@@ -51,7 +51,7 @@ def pytest_addoption(parser):
 
 
 def pytest_report_header(config):
-    lines = [f"not collected: the tests that need {', '.join(MISSING)}"] if MISSING else []
+    lines = [f"skipped: the test files that need {', '.join(MISSING)}"] if MISSING else []
     if config.getoption("--share-gpu"):
         lines.append(f"--share-gpu on {gpu_count()} GPU(s): {SHARED_GPU_NOTE}")
     return lines

@@ -5,16 +5,14 @@ import sys
 
 import pytest
 
-from tests.conftest import NEEDED_BY
+from tests.conftest import OPTIONAL
 from tests.support import ROOT
-
-ABSENT = [*NEEDED_BY, "matplotlib", "rich", "safetensors", "huggingface_hub", "tokenizers"]
 
 
 @pytest.mark.full
 def test_the_gpu_tests_are_collected_without_the_courses_other_packages():
     program = (
-        f"import sys, pytest; sys.modules.update(dict.fromkeys({ABSENT}));"
+        f"import sys, pytest; sys.modules.update(dict.fromkeys({OPTIONAL}));"
         "sys.exit(pytest.main(['-m', 'gpu', '--collect-only', '-q', '--disable-plugin-autoload']))"
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
