@@ -138,7 +138,7 @@ class Network:
             self._scheduler.fail(error)
         sent = [tensor.clone(memory_format=torch.contiguous_format) for tensor in request.inputs]
         write_counts = [write_count(tensor) for tensor in request.inputs]
-        self._observers[event.rank].buffers.started(event, request.inputs, request.outputs)
+        self._observers[event.rank].started(event, request)
         if self._meters:
             self._meters[event.rank].started(event)
         call = PendingCall(event, request.inputs, request.outputs, sent, write_counts)
@@ -173,7 +173,7 @@ class Network:
             self._meters[event.rank].waited(event)
         if call.result is not None:
             delivery.fill(call.outputs, call.result)
-        self._observers[event.rank].buffers.delivered(event, call.outputs)
+        self._observers[event.rank].waited(event, call.outputs)
         del self._undelivered[event.rank, event.index]
         call.inputs, call.outputs, call.sent, call.result, call.delivered = [], [], [], None, True
 

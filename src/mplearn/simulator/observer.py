@@ -15,6 +15,8 @@ from mplearn.simulator.buffers import Buffers
 from mplearn.simulator.devices import Devices
 from mplearn.simulator.operations import TorchCall
 from mplearn.torch_internals.function_modes import is_operator, switch_on
+from mplearn.torch_internals.operators import Request
+from mplearn.tracing.events import Event
 from mplearn.tracing.locations import owner_of
 
 # A third of all calls only ask about a tensor's form, which can be neither stale nor misplaced.
@@ -38,6 +40,13 @@ class RankObserver(TorchFunctionMode):
     def start_if_needed(self) -> None:
         if (self.devices or self.buffers.need_watching) and not self._inside:
             switch_on(self)
+
+    def started(self, event: Event, request: Request) -> None:
+        self.buffers.started(event, request.inputs, request.outputs)
+
+    def waited(self, event: Event, outputs: list[Tensor]) -> None:
+        """The call's results have just been written to `outputs`."""
+        self.buffers.delivered(event, outputs)
 
     @contextlib.contextmanager
     def during_backward(self) -> Iterator[None]:
