@@ -4,7 +4,9 @@ torch is imported only where it is needed, so that a bad request is refused at o
 """
 
 import os
+import re
 import sys
+import warnings
 
 from mplearn.errors import UsageError
 from mplearn.layout import MAX_RANKS, Cluster
@@ -12,6 +14,7 @@ from mplearn.wording import count
 
 BACKENDS = ("sim", "gloo", "nccl", "auto")
 MAX_PROCESSES = 64
+START_UP_SECONDS = 120.0  # that CUDA and NCCL may take to start, outside a run's time limits
 BACKEND_VARIABLE = "MPLEARN_BACKEND"
 SHARE_GPU_VARIABLE = "MPLEARN_SHARE_GPU"
 SHARED_GPU_NOTE = "ranks share GPUs: for correctness only, timings mean nothing"
@@ -20,6 +23,7 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def gpu_count() -> int:
+    """How many GPUs the driver lists. This does not start CUDA, and CUDA may fail to start."""
     import torch
 
     return torch.cuda.device_count() if torch.distributed.is_nccl_available() else 0
@@ -33,9 +37,30 @@ def why_not_nccl(ranks: int, share_gpu: bool = False) -> str | None:
         return f"this build of torch ({torch.__version__}) has no NCCL"
     if gpu_count() == 0:
         return "torch sees no GPU"
+    if cause := why_cuda_cannot_start():
+        return f"torch sees {count(gpu_count(), 'GPU')}, but CUDA cannot start ({cause})"
     if gpu_count() < ranks and not share_gpu:
         return f"{count(ranks, 'rank')} need a GPU each and torch sees {gpu_count()}"
     return None
+
+
+def why_cuda_cannot_start() -> str | None:
+    """CUDA's own reason, such as an old driver. The fork server must never call this."""
+    import torch
+
+    # With this variable `is_available` only counts GPUs, as `device_count` does.
+    setting = os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # `init` raises the same text
+            if torch.cuda.is_available():
+                return None
+            torch.cuda.init()
+    except Exception as error:
+        return re.split(r"\.\s|\n", str(error).strip())[0].rstrip(".")
+    finally:
+        if setting is not None:
+            os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = setting
+    return "torch.cuda.is_available() is False"
 
 
 def choose_backend(backend: str, ranks: int, share_gpu: bool = False) -> tuple[str, str]:
@@ -48,7 +73,7 @@ def choose_backend(backend: str, ranks: int, share_gpu: bool = False) -> tuple[s
     if reason and backend == "auto":
         return "gloo", f"using gloo on the CPU, because {reason}"
     if reason:
-        sharing = ", or share_gpu=True for correctness only" if gpu_count() else ""
+        sharing = ", or share_gpu=True for correctness only" if not why_not_nccl(1) else ""
         raise UsageError(f"Cannot use NCCL: {reason}. Use the backend gloo or sim{sharing}.")
     if gpu_count() < ranks:
         return "nccl", f"using NCCL; {SHARED_GPU_NOTE}"
@@ -78,9 +103,13 @@ def loopback_environment() -> dict[str, str]:
 
 def allow_shared_gpus(local_ranks: int) -> None:
     """NCCL refuses two ranks on one GPU of one host, so each rank claims to be its own host."""
-    if gpu_count() < local_ranks:
-        os.environ["NCCL_HOSTID"] = f"mplearn-rank-{os.environ['RANK']}"
-        os.environ["NCCL_SOCKET_IFNAME"] = _LOOPBACK
+    if 0 < gpu_count() < local_ranks:
+        os.environ.update(
+            NCCL_HOSTID=f"mplearn-rank-{os.environ['RANK']}",
+            NCCL_NET="Socket",  # or NCCL would try plugins and InfiniBand first
+            NCCL_SOCKET_IFNAME=_LOOPBACK,
+            LOCAL_RANK=str(int(os.environ["LOCAL_RANK"]) % gpu_count()),  # a script's GPU
+        )
 
 
 def start_group(backend: str, local_rank: int, local_ranks: int, **options: object) -> None:
@@ -95,6 +124,15 @@ def start_group(backend: str, local_rank: int, local_ranks: int, **options: obje
         torch.cuda.set_device(gpu)
         options["device_id"] = gpu
     torch.distributed.init_process_group(backend, **options)  # type: ignore[arg-type]
+
+
+def warm_up_gpu() -> None:
+    """Pay now for what the first optimizer, matmul and collective would load."""
+    import torch._dynamo
+
+    x = torch.ones(8, 8, device="cuda")
+    torch.distributed.all_reduce(x @ x)
+    torch.cuda.synchronize()
 
 
 def python_environment() -> dict[str, str]:

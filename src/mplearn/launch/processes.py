@@ -14,9 +14,9 @@ from collections.abc import Callable
 import torch
 
 from mplearn.errors import Error, RankError
-from mplearn.launch.backends import backend_environment, loopback_environment
+from mplearn.launch.backends import START_UP_SECONDS, backend_environment, loopback_environment
 from mplearn.launch.children import Child, end_all, listen
-from mplearn.launch.worker import FINISH, WHERE, Position, RankTask
+from mplearn.launch.worker import FINISH, WHERE, Position, RankTask, Started
 from mplearn.simulator.options import RunOptions
 from mplearn.tracing import Event, Trace
 from mplearn.tracing.agreement import check_agreement
@@ -44,7 +44,8 @@ def run_on_processes(pickled: bytes, options: RunOptions) -> tuple[list[bytes], 
         for rank in range(cluster.world_size):
             task = RankTask(pickled, rank, options, folder, dtype)
             team.start(task, variables | cluster.environment(rank))
-        return team.results(options.limits), Trace(team.traces)
+        start_up = START_UP_SECONDS if options.backend == "nccl" else 0.0
+        return team.results(Watchdog(options.limits, start_up)), Trace(team.traces)
 
 
 def rank_imports() -> list[str]:
@@ -65,6 +66,7 @@ class _Team:
         self._failures: list[Failure] = []
         self._positions: dict[int, Position] = {}
         self._gone: list[int] = []
+        self._starting = set(range(world_size))
         self._watchdog = Watchdog(Timeouts())
         self._imports = rank_imports()
 
@@ -78,8 +80,8 @@ class _Team:
         self._outputs += outputs
         self._children.append(Child(task, variables, outputs[0], outputs[1], self._imports))
 
-    def results(self, limits: Timeouts) -> list[bytes]:
-        everyone, self._watchdog = len(self._children), Watchdog(limits)
+    def results(self, watchdog: Watchdog) -> list[bytes]:
+        everyone, self._watchdog = len(self._children), watchdog
         self._listen(None, until=lambda: len(self._results) == everyone or self._has_failed())
         if len(self._results) < everyone:
             raise self._explain()
@@ -167,6 +169,11 @@ class _Team:
             self._note(rank, message)
 
     def _note(self, rank: int, message: object) -> None:
+        # A script starts CUDA and NCCL itself. They have started once it is past its first call.
+        if isinstance(message, Started | bytes) or (isinstance(message, Event) and message.index):
+            self._starting.discard(rank)
+            if not self._starting:
+                self._watchdog.note_started()
         match message:
             case Event():
                 self._watchdog.note_progress()

@@ -44,7 +44,7 @@ def _spawn(
             f"The script spawns {nprocs} processes, but a node has "
             f"{count(int(os.environ['LOCAL_WORLD_SIZE']), 'rank')} here. Run it with -n {nprocs}."
         )
-    local_rank = int(os.environ["LOCAL_RANK"])
+    local_rank = int(os.environ["RANK"]) % nprocs  # LOCAL_RANK repeats where ranks share GPUs
     fn(local_rank, *args)
     if local_rank != 0:
         sys.exit(0)  # what follows `spawn` is for the parent alone

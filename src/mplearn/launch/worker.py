@@ -22,11 +22,12 @@ import torch
 import torch.distributed as dist
 
 from mplearn.launch import serialization
-from mplearn.launch.backends import allow_shared_gpus, start_group
+from mplearn.launch.backends import START_UP_SECONDS, allow_shared_gpus, start_group, warm_up_gpu
 from mplearn.launch.family import await_the_end
 from mplearn.simulator.options import RunOptions
 from mplearn.torch_internals.groups import meeting_in
 from mplearn.torch_internals.operators import Request, intercept
+from mplearn.torch_internals.timeouts import default_timeout
 from mplearn.tracing.failures import Failure
 from mplearn.tracing.locations import Location, own_lines, walk
 from mplearn.tracing.recorder import Recorder
@@ -40,6 +41,10 @@ class Position:
 
     stack: tuple[Location, ...]
     in_communication: bool
+
+
+class Started:
+    """The rank's group is ready, so the run's time limits can begin."""
 
 
 @dataclass(frozen=True)
@@ -65,10 +70,13 @@ class RankTask:
         try:
             stores = self._stores()
             self._prepare(stores)
+            if not self.options.own_group:
+                owner.tell(Started())
             # Backward on this thread, so that its calls are traced to the line that started it.
             with (
                 intercept(report) if self.options.trace else contextlib.nullcontext(),
                 meeting_in(stores.__next__),
+                default_timeout(self._timeout()),
                 torch.autograd.set_multithreading_enabled(False),
             ):
                 result = serialization.call(self.pickled)
@@ -83,6 +91,10 @@ class RankTask:
         if dist.is_initialized():
             dist.destroy_process_group()
 
+    def _timeout(self) -> timedelta:
+        """A group's. It is later than the owner's, whose error says more than torch's."""
+        return timedelta(seconds=(self.options.limits.timeout or 1800) + START_UP_SECONDS + 30)
+
     def _stores(self) -> Iterator[dist.Store]:
         """A new one for each `init_process_group`, since a script may start afresh."""
         for number in itertools.count():
@@ -95,10 +107,10 @@ class RankTask:
             seed(self.options.seed + self.rank)
         size = self.options.cluster.world_size
         if not self.options.own_group:
-            # Later than the owner's, whose error says more than torch's.
-            timeout = timedelta(seconds=(self.options.limits.timeout or 1800) + 30)
             group = {"store": next(stores), "rank": self.rank, "world_size": size}
-            start_group(self.options.backend, self.rank, size, **group, timeout=timeout)
+            start_group(self.options.backend, self.rank, size, **group, timeout=self._timeout())
+            if self.options.backend == "nccl":
+                warm_up_gpu()
         elif self.options.backend == "nccl":
             allow_shared_gpus(size)
 

@@ -24,9 +24,14 @@ class Timeouts:
 
 
 class Watchdog:
-    def __init__(self, limits: Timeouts) -> None:
+    def __init__(self, limits: Timeouts, start_up: float = 0.0) -> None:
+        """The limits count from `note_started`, or from `start_up` seconds after now."""
         self.limits = limits
-        self._started = self._last_progress = time.monotonic()
+        self._last_progress = time.monotonic()
+        self._started = self._last_progress + start_up
+
+    def note_started(self) -> None:
+        self._started = min(self._started, time.monotonic())
 
     def note_progress(self) -> None:
         self._last_progress = time.monotonic()
@@ -35,7 +40,8 @@ class Watchdog:
         return time.monotonic() - self._last_progress
 
     def has_expired(self) -> bool:
-        return self._timed_out() or self.silence() > (self.limits.stall or float("inf"))
+        stalled = min(self.silence(), time.monotonic() - self._started)
+        return self._timed_out() or stalled > (self.limits.stall or float("inf"))
 
     def overrun(self, rank: int, stack: Sequence[Location], others: str = "") -> RankError:
         """The error for a rank that was busy, outside any communication, when time ran out."""
