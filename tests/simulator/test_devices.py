@@ -221,9 +221,7 @@ def test_misplaced_tensors(program, phrase):
 @pytest.mark.parametrize(
     ("program", "phrase"),
     [
-        (lambda: torch.cuda.Stream(), "cannot simulate torch.cuda.Stream"),
-        (lambda: torch.cuda.Event(enable_timing=True), "cannot simulate torch.cuda.Event"),
-        (lambda: torch.cuda.current_stream(), "no streams"),
+        (lambda: torch.cuda.CUDAGraph(), "cannot simulate torch.cuda.CUDAGraph"),
         (lambda: torch.profiler.profile().start(), "cannot simulate torch's profiler"),
         (lambda: dist.broadcast(on_gpu(1), 1, dist.new_group([0])), "are global ranks"),
         (lambda: __import__("flash_attn"), "custom GPU kernel"),

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
-from mplearn.simulator import adapters
+from mplearn.simulator import adapters, cuda_memory, cuda_streams
 from mplearn.simulator.devices import Devices, Label, here, set_label
 from mplearn.torch_internals import gpu_paths, groups, meshes
 from mplearn.torch_internals.operators import unobserved
@@ -35,8 +35,8 @@ def _nothing(devices: Devices, *args: Any, **kwargs: Any) -> None:
 def _refuse(what: str) -> NoReturn:
     raise NotImplementedError(
         f"The simulator cannot simulate {what}. It runs tensors on the CPU and only keeps track of "
-        "their devices, so it has no streams, events, graphs or custom kernels. Put that code "
-        "behind a flag, or run it on real GPUs with the backend nccl."
+        "their devices, so it has no graphs or custom kernels. Put that code behind a flag, "
+        "or run it on real GPUs with the backend nccl."
     )
 
 
@@ -49,27 +49,17 @@ _CUDA: dict[str, Callable[..., Any]] = {
     "get_device_name": lambda devices, device=None: _GPU.name,
     "get_device_properties": lambda devices, device=None: _GPU,
     "get_device_capability": lambda devices, device=None: (_GPU.major, _GPU.minor),
-    "mem_get_info": lambda devices, device=None: (_GPU.total_memory, _GPU.total_memory),
-    "memory_summary": lambda devices, *args, **kwargs: "A simulated GPU keeps no such figures.",
     "is_bf16_supported": lambda devices, including_emulation=True: True,
     "get_rng_state": lambda devices, device=None: devices.rng.get_state(),
     "set_rng_state": lambda devices, new_state, device=None: devices.rng.set_state(new_state),
     "initial_seed": lambda devices: devices.rng.initial_seed(),
-    **dict.fromkeys(["synchronize", "empty_cache", "init", "reset_peak_memory_stats"], _nothing),
+    "init": _nothing,
     **dict.fromkeys(
         ["manual_seed", "manual_seed_all"], lambda devices, seed: devices.rng.manual_seed(seed)
     ),
-    **dict.fromkeys(
-        ["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"],
-        lambda devices, device=None: 0,
-    ),
-    **{
-        name: lambda *args, name=name, **kwargs: _refuse(f"torch.cuda.{name}")
-        for name in ("current_stream", "default_stream", "stream")
-    },
 }
 _ACCELERATOR: dict[str, Callable[..., Any]] = {
-    **{name: _CUDA[name] for name in ("is_available", "device_count", "synchronize")},
+    **{name: _CUDA[name] for name in ("is_available", "device_count")},
     "current_accelerator": lambda devices, check_available=False: torch.device("cuda"),
     "current_device_index": _CUDA["current_device"],
     "set_device_index": _CUDA["set_device"],
@@ -103,8 +93,9 @@ def simulated_cuda(
         for module, answers in ((torch.cuda, _CUDA), (torch.accelerator, _ACCELERATOR)):
             for name, answer in answers.items():
                 replace(module, name, answer, for_torch=name.endswith(("rng_state", "seed_all")))
-        for kind in (torch.cuda.Stream, torch.cuda.Event, torch.cuda.CUDAGraph):
-            replace(kind, "__new__", lambda _, cls, *a, **k: _refuse(f"torch.cuda.{cls.__name__}"))
+        for owner, name, answer in (*cuda_streams.ANSWERS, *cuda_memory.ANSWERS):
+            replace(owner, name, answer, for_torch=True)
+        replace(torch.cuda.CUDAGraph, "__new__", lambda *a, **k: _refuse("torch.cuda.CUDAGraph"))
         replace(torch.cuda, "_lazy_init", lambda _: _refuse("this use of CUDA"), for_torch=True)
         replace(torch.cuda.device, "__enter__", _enter_device)
         replace(torch.cuda.device, "__exit__", _exit_device)
@@ -127,6 +118,7 @@ def simulated_cuda(
         for owner, name, adapter in adapted:
             replace(owner, name, functools.partial(adapter, getattr(owner, name)), for_torch=True)
         for context in (
+            cuda_streams.stream_classes(current),
             groups.nccl_is_accepted(),
             gpu_paths.gpu_only_checks_lifted(),
             gpu_paths.on_tensors_from_data(functools.partial(_note_host_tensor, current)),

@@ -16,8 +16,10 @@ import torch
 from torch import Tensor
 
 from mplearn.layout import Cluster
+from mplearn.simulator.allocator import Allocator
 from mplearn.simulator.gpu_rng import GpuRng
 from mplearn.simulator.operations import TorchCall
+from mplearn.simulator.streams import Streams
 from mplearn.torch_internals.function_modes import default_device_in_force, factories, storage_of
 from mplearn.torch_internals.observing import tensors_in
 from mplearn.tracing.hazards import Hazard
@@ -41,6 +43,7 @@ _FROM_TENSOR = {"tensor", "as_tensor", "asarray"}
 class Label:
     gpu: int | None  # None is the host's memory
     made_at: Location | None = field(default=None, compare=False)
+    rank: int | None = field(default=None, compare=False)  # whose GPU it is
 
     def __str__(self) -> str:
         return "the CPU" if self.gpu is None else f"cuda:{self.gpu}"
@@ -71,8 +74,9 @@ class Devices:
     def __init__(self, rank: int, cluster: Cluster, report: Callable[[Hazard], None]) -> None:
         self.rank, self.count = rank, cluster.gpus
         self.current, self.rng = 0, GpuRng()
+        self.streams, self.allocator = Streams(), Allocator()
         self.chosen: int | None = None  # the GPU that `set_device` or `device_id=` named
-        self._cluster, self._report = cluster, report
+        self._cluster, self.report = cluster, report
         # The answer for a tensor whose device is unknown, once the rank has used a GPU.
         self._guess: torch.device | None = None
 
@@ -108,6 +112,7 @@ class Devices:
         placed, label = self._take_destination(op)
         if not placed:
             label = self._common_label(op)
+        op.is_placed, op.label = placed, label
         if self.rng.is_used_by(op.name) and label != Label(None):
             with self.rng.drawing():
                 result = op.call()
@@ -122,7 +127,7 @@ class Devices:
         return result
 
     def complain(self, message: str, fix: str) -> None:
-        self._report(Hazard("device", (self.rank,), here() or UNKNOWN, message, _FAILS_ON, fix))
+        self.report(Hazard("device", (self.rank,), here() or UNKNOWN, message, _FAILS_ON, fix))
 
     def _answer(self, op: TorchCall) -> Any:
         subject = op.args[0] if op.args else None
@@ -193,7 +198,7 @@ class Devices:
         index = self.index(device)
         if self._guess is None or self._guess.index != index:
             self._guess = torch.device("cuda", index)
-        return Label(index, here())
+        return Label(index, here(), self.rank)
 
     def _common_label(self, op: TorchCall) -> Label | None:
         """The device of the call's tensors, after checking that they have one in common."""

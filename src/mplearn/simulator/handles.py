@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mplearn.simulator.network import Network, PendingCall
+from mplearn.simulator.observer import RankObserver
 from mplearn.simulator.scheduler import Scheduler
 from mplearn.torch_internals.operators import at_end_of_backward, in_backward
 from mplearn.tracing.hazards import Hazard
@@ -36,12 +38,13 @@ class Handle(dist.Work):
             self._network.report(Hazard.at(event, "waited_twice", message, fails_on, fix))
         self._waited = True
         self._table.release(self)
-        self.finish()
+        self.finish(on_host=bool(timeout))
         return True
 
-    def finish(self) -> None:
+    def finish(self, on_host: bool = False) -> None:
         for call in self.calls:
             self._network.wait_for(call)
+            self._table.observers[call.event.rank].finished(call.event, on_host)
         future, results = self.future, self._results
         self.future = None
         if self.calls[0].event.by_torch:
@@ -53,7 +56,7 @@ class Handle(dist.Work):
         if not self.is_matched():
             self._network.let_others_run()
         if self.is_matched():
-            self.finish()
+            self.finish(on_host=True)
         return self.is_matched()
 
     def is_matched(self) -> bool:
@@ -90,8 +93,10 @@ class Handle(dist.Work):
 class HandleTable:
     """The handles of one simulation that are still needed."""
 
-    def __init__(self, network: Network, scheduler: Scheduler) -> None:
-        self.network, self._scheduler = network, scheduler
+    def __init__(
+        self, network: Network, scheduler: Scheduler, observers: Sequence[RankObserver]
+    ) -> None:
+        self.network, self._scheduler, self.observers = network, scheduler, observers
         self._promised: defaultdict[int, list[Handle]] = defaultdict(list)  # by rank
         # C++ holds a handle without keeping its Python half alive. A program's own call needs that
         # only until the handle reaches it, but DDP and DTensor keep theirs in C++ for good.

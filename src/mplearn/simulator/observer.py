@@ -48,6 +48,14 @@ class RankObserver(TorchFunctionMode):
         """The call's results have just been written to `outputs`."""
         self.buffers.delivered(event, outputs)
 
+    def finished(self, event: Event, on_host: bool) -> None:
+        """After each wait on the call's handle, the first included."""
+
+    @contextlib.contextmanager
+    def watching_kernels(self, from_start: bool) -> Iterator[None]:
+        """Around the rank's whole program."""
+        yield
+
     @contextlib.contextmanager
     def during_backward(self) -> Iterator[None]:
         """Hooks and autograd functions are the program's code too."""

@@ -30,6 +30,9 @@ _SERIALIZERS = _in_torch("serialization.py")
 
 
 class TorchCall:
+    is_placed = False  # whether the call says where its result goes
+    label: Any = None  # where its result goes, once `Devices` has found out
+
     def __init__(
         self, function: Callable[..., Any], args: Any, kwargs: Any, caller: FrameType
     ) -> None:

@@ -18,3 +18,4 @@ class RunOptions:
     folders: Sequence[str] = ()  # modules from these are imported anew by each rank
     own_group: bool = False  # the program calls `init_process_group` itself
     trace: bool = True  # whether the calls are kept, which slows real ranks and takes memory
+    counts_memory: bool = False  # simulated GPUs count memory and follow streams from the start

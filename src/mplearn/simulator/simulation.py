@@ -85,7 +85,7 @@ class _Simulation:
             size, self._be_rank, isolation.switch, lambda: self._network.deadlock()
         )
         self._network = Network(self._scheduler, self._observers, meters, report, options.trace)
-        self._handles = HandleTable(self._network, self._scheduler)
+        self._handles = HandleTable(self._network, self._scheduler, self._observers)
         self._creations = GroupCreations(self._scheduler, self._network, cluster, options.own_group)
         self._placement = Placement(cluster)
         self._process_calls = ProcessCalls(self._scheduler)
@@ -127,9 +127,11 @@ class _Simulation:
         try:
             if not self._options.own_group:
                 self._start_default_group(rank)
-            self._observers[rank].start_if_needed()
+            observer = self._observers[rank]
+            observer.start_if_needed()
             # Backward must stay on the rank's thread, which is the one that holds the baton.
-            with torch.autograd.set_multithreading_enabled(False), meter:
+            kernels = observer.watching_kernels(self._options.counts_memory)
+            with torch.autograd.set_multithreading_enabled(False), meter, kernels:
                 self._results[rank] = self._program()
                 self._process_calls.run_exit_handlers(rank)
         finally:
