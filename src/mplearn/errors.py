@@ -69,6 +69,14 @@ class RankError(Error):
         self.exception = exception  # the name of the type that it raised, if it raised
 
 
+class HazardError(Error):
+    """A script finished under `strict=True`, with a hazard for a backend that it asked for."""
+
+    def __init__(self, text: str, run: Any = None):
+        super().__init__(text)
+        self.run = run  # the finished `mplearn.Run`
+
+
 class CheckFailed(Error):
     """An exercise's answer is wrong."""
 

@@ -291,3 +291,21 @@ def test_sound_code_has_no_hazard(program):
 
 def test_a_batch_among_some_is_sound_after_a_collective():
     assert mplearn.run(batch_among_some, 3, args=(dist.barrier,)).hazards == []
+
+
+@pytest.mark.parametrize("as_factor", [float, lambda factor: torch.tensor([float(factor)])])
+def test_premul_sum_multiplies_by_each_ranks_own_factor(as_factor):
+    def program():
+        op = dist._make_nccl_premul_sum(as_factor(2 + 3 * dist.get_rank()))
+        everywhere, on_root, shard, given = x(4), x(), x(), [x(), 10 * x()]
+        handle = dist.all_reduce(everywhere[:2], op, async_op=True)
+        everywhere[2:] = 0  # no part of the call
+        handle.wait()
+        dist.reduce(on_root, dist.get_world_size() - 1, op)
+        dist.reduce_scatter(shard, given, op)
+        assert not dist.get_rank() or on_root.tolist() == [7, 7]
+        return everywhere.tolist(), shard[0].item(), given[0][0].item()
+
+    run = mplearn.run(program, 2)
+    assert run.results == [([7, 7, 0, 0], 7, 1), ([7, 7, 0, 0], 70, 1)]
+    assert [(h.kind, h.backends) for h in run.hazards] == [("unsupported", ("gloo",))] * 3

@@ -24,8 +24,12 @@ def run(
     ] = 2,
     backend: Annotated[str, typer.Option(help="sim, gloo, nccl or auto.")] = "sim",
     strict: Annotated[
-        bool, typer.Option("--strict", help="Exit with 1 if there is a hazard.")
+        bool, typer.Option("--strict", help="Exit with 1 on a hazard for the script's backend.")
     ] = False,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KIND", help="Leave out this kind of hazard. Can be repeated."),
+    ] = None,
     nodes: Annotated[int, typer.Option(help="Pretend that the ranks lie on so many machines.")] = 1,
     gpus: Annotated[
         int | None,
@@ -70,14 +74,15 @@ def run(
         measure=measure or bool(hardware or perfetto),
         seed=seed,
         share_gpu=share_gpu,
+        ignore=ignore or (),
     )
     # On stderr, so that stdout is the script's alone.
     for hazard in done.hazards:
-        print(f"\nHazard: {hazard}\n", file=sys.stderr)
+        print(f"\nHazard: {hazard}\nKind: {hazard.kind}\n", file=sys.stderr)
     print(f"mplearn: {done.summary()}", file=sys.stderr)
     if done.usage:
         timeline = done.timeline(target)
         print(*done._usage_lines(), repr(timeline), sep="\n", file=sys.stderr)
         if perfetto:
             timeline.to_perfetto(perfetto)
-    return int(strict and bool(done.hazards))
+    return int(strict and any(hazard.applies for hazard in done.hazards))

@@ -17,8 +17,7 @@ from mplearn.simulator.options import RunOptions
 from mplearn.simulator.simulation import is_simulated, simulate
 from mplearn.torch_internals import versions
 from mplearn.tracing import Hazard
-from mplearn.tracing.hazards import merge
-from mplearn.tracing.ordering import ordering_hazards
+from mplearn.tracing.ordering import all_hazards
 from mplearn.tracing.watchdog import Timeouts
 
 
@@ -35,7 +34,7 @@ def execute(fn: Callable[..., Any], args: Sequence[Any], options: RunOptions) ->
     return Run(
         [pickled.open_result(result) for result in results],
         trace,
-        merge([*hazards, *ordering_hazards(trace)]),
+        all_hazards(hazards, trace, as_asked=options.own_group),
         options.backend,
         options.cluster.nodes,
         [meter.usage() for meter in meters] or None,

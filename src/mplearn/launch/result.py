@@ -2,10 +2,11 @@
 
 import os
 import textwrap
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
-from mplearn.errors import UsageError
+from mplearn.errors import HazardError, UsageError
 from mplearn.performance import Hardware, Timeline, Usage
 from mplearn.performance.clock import predict
 from mplearn.performance.hardware import resolve
@@ -24,6 +25,7 @@ class Run:
     backend: str  # the one that ran; never "auto"
     nodes: int = 1  # the ranks lie on them in equal blocks
     usage: list[Usage] | None = None  # by rank, with `measure=True`
+    ignored: int = 0  # how many hazards `ignore=` left out
 
     @property
     def world_size(self) -> int:
@@ -44,8 +46,21 @@ class Run:
     def summary(self) -> str:
         calls = sum(map(len, self.trace))
         hazards = count(len(self.hazards), "hazard") if self.hazards else "no hazards"
+        if elsewhere := sum(not hazard.applies for hazard in self.hazards):
+            hazards += f" ({elsewhere} for another backend)"
+        if self.ignored:
+            hazards += f", {self.ignored} ignored"
         ranks = f"{count(self.world_size, 'rank')}, {_BACKEND_NAMES[self.backend]}"
         return f"{ranks}: {count(calls, 'communication call')}, {hazards}"
+
+    def _judged(self, strict: bool, ignore: Collection[str]) -> "Run":
+        kept = [hazard for hazard in self.hazards if hazard.kind not in ignore]
+        run = replace(self, hazards=kept, ignored=len(self.hazards) - len(kept))
+        if strict and (failing := [hazard for hazard in kept if hazard.applies]):
+            headline = f"The script finished, but has {count(len(failing), 'hazard')}."
+            texts = [f"Hazard ({hazard.kind}): {hazard}" for hazard in failing]
+            raise HazardError("\n\n".join([headline, *texts]), run)
+        return run
 
     def __repr__(self) -> str:
         results = [

@@ -14,6 +14,7 @@ from mplearn.launch.backends import check_world_size, choose_backend
 from mplearn.launch.script_runner import check_script, execute_script
 from mplearn.layout import Cluster
 from mplearn.simulator.options import RunOptions
+from mplearn.tracing.hazard_kinds import known_kinds
 from mplearn.tracing.watchdog import Timeouts
 
 if TYPE_CHECKING:
@@ -75,19 +76,26 @@ def run_script(
     measure: bool = False,
     seed: int = 0,
     share_gpu: bool = False,
+    strict: bool = False,
+    ignore: Sequence[str] = (),
 ) -> Run:
     """Run a script that was written for torchrun, and which calls `init_process_group` itself.
 
     `args` are its command-line arguments. `stall` is how many seconds may pass with no rank
     communicating. The rest are as in `run`, but GPUs are simulated unless `gpus` is False.
+
+    strict: raise an `Error` if there is a hazard for a backend that the script asked for.
+    ignore: kinds of hazard to leave out of `Run.hazards`.
     """
     check_script(script, args)
+    ignore = known_kinds(ignore)
     cluster = _cluster(world_size, nodes, gpus, backend)
     limits, folders = Timeouts(timeout, stall), [str(Path(script).resolve().parent), os.getcwd()]
     options = RunOptions(
         cluster, limits, backend, seed, measure, share_gpu, folders, own_group=True
     )
-    return _launch(execute_script, (os.fspath(script), list(map(str, args))), options)
+    done = _launch(execute_script, (os.fspath(script), list(map(str, args))), options)
+    return done._judged(strict, ignore)
 
 
 def _cluster(world_size: int, nodes: int, gpus: bool | int, backend: str) -> Cluster:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mplearn.parallel import copy_to_group, reduce_from_group
 from mplearn.simulator.devices import Devices, Label, here, label_of, set_label
+from mplearn.torch_internals.groups import note_bound
 from mplearn.torch_internals.operators import unobserved
 
 CheckPlacement = Callable[[dist.ProcessGroup | None, str, list[Tensor]], None]
@@ -78,6 +79,8 @@ def init_process_group(
         if not args and kwargs.get("backend") is None:
             kwargs["backend"] = "nccl"
     real(*args, **kwargs)
+    if device_id is not None:
+        note_bound(dist.group.WORLD)
 
 
 def ddp(

@@ -5,11 +5,13 @@ from __future__ import annotations
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mplearn.errors import MismatchError
 from mplearn.layout import Cluster
 from mplearn.simulator.network import Network
 from mplearn.simulator.scheduler import Scheduler
+from mplearn.torch_internals.groups import asked_backends
 from mplearn.tracing.diagnosis import call_rows
 from mplearn.tracing.events import Event
 from mplearn.tracing.hazards import Hazard
@@ -41,7 +43,7 @@ class GroupCreations:
             if self._own_group:
                 self._start_world(rank, claimed_rank, size)
             return
-        event = _creation(rank, "new_group", members, name)
+        event = replace(_creation(rank, "new_group", members, name), backend=asked_backends()[1])
         by_rank = self._creations[self._worlds_started[rank], name]
         by_rank[rank] = event
         if members != next(iter(by_rank.values())).group:

@@ -14,6 +14,7 @@ from mplearn.tracing.events import Event
 _COMBINE: dict[str | None, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,
+    "premul_sum": torch.add,  # of terms that are `scaled` already
     "product": torch.mul,
     "min": torch.minimum,
     "max": torch.maximum,
@@ -21,6 +22,13 @@ _COMBINE: dict[str | None, Callable[[Tensor, Tensor], Tensor]] = {
     "bor": torch.bitwise_or,
     "bxor": torch.bitwise_xor,
 }
+
+
+def scaled(inputs: list[Tensor], factor: float | Tensor | None) -> list[Tensor]:
+    """What a rank contributes. With PREMUL_SUM, each rank multiplies by a factor of its own."""
+    if isinstance(factor, Tensor):
+        factor = factor.reshape(())
+    return inputs if factor is None else [tensor * factor for tensor in inputs]
 
 
 def results(events: Sequence[Event], inputs: Sequence[list[Tensor]]) -> list[Tensor | None]:

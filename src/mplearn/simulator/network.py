@@ -13,6 +13,7 @@ from mplearn.performance.meter import Meter
 from mplearn.simulator import delivery
 from mplearn.simulator.buffers import RACE
 from mplearn.simulator.observer import RankObserver
+from mplearn.simulator.placement import on_simulated_gpu
 from mplearn.simulator.rules import check_call
 from mplearn.simulator.scheduler import Scheduler, Stopped
 from mplearn.torch_internals.operators import Request, unobserved, write_count
@@ -33,6 +34,7 @@ class PendingCall:
     outputs: list[Tensor] = field(default_factory=list)
     sent: list[Tensor] = field(default_factory=list)  # the inputs as they were at the start
     write_counts: list[int] = field(default_factory=list)
+    payload: list[Tensor] = field(default_factory=list)  # `sent`, times PREMUL_SUM's factor
     result: Tensor | None = None
     source: int = -1  # for a receive, the sender's rank in the group
     matched: bool = False
@@ -51,7 +53,8 @@ class Network:
         world_size, self._is_traced = len(observers), trace
         self.report = report
         self._observers, self._meters = observers, meters
-        self.recorders = [Recorder(rank, trace) for rank in range(world_size)]
+        on_gpu = on_simulated_gpu if observers[0].devices else None
+        self.recorders = [Recorder(rank, trace, on_gpu) for rank in range(world_size)]
         self.traces = [recorder.events for recorder in self.recorders]
         self._scheduler = scheduler
         self._matcher = Matcher()
@@ -142,6 +145,7 @@ class Network:
         if self._meters:
             self._meters[event.rank].started(event)
         call = PendingCall(event, request.inputs, request.outputs, sent, write_counts)
+        call.payload = delivery.scaled(sent, request.factor)
         self._post(call)
         return call
 
@@ -157,7 +161,7 @@ class Network:
         calls = [self._undelivered[event.rank, event.index] for event in events]
         if call.event.is_transfer:
             calls[1].source = call.event.group.index(events[0].rank)
-        for member, result in zip(calls, delivery.results(events, [c.sent for c in calls])):
+        for member, result in zip(calls, delivery.results(events, [c.payload for c in calls])):
             member.result, member.matched = result, True
             if self._waiting.get(member.event.rank) is member:
                 del self._waiting[member.event.rank]
@@ -175,7 +179,8 @@ class Network:
             delivery.fill(call.outputs, call.result)
         self._observers[event.rank].waited(event, call.outputs)
         del self._undelivered[event.rank, event.index]
-        call.inputs, call.outputs, call.sent, call.result, call.delivered = [], [], [], None, True
+        call.inputs, call.outputs, call.sent, call.payload = [], [], [], []
+        call.result, call.delivered = None, True
 
 
 def _changed(buffer: Tensor, as_sent: Tensor, writes_at_start: int) -> bool:

@@ -18,6 +18,11 @@ _SET_DEVICE = (
 )
 
 
+def on_simulated_gpu(tensors: list[Tensor]) -> bool:
+    """What DDP, FSDP2 and DTensor make has no label. Where there are GPUs, it is on one."""
+    return Label(None) not in map(label_of, tensors)
+
+
 class Placement:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster

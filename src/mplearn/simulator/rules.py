@@ -13,6 +13,7 @@ from torch import Tensor
 from mplearn.errors import MismatchError
 from mplearn.torch_internals.operators import Request
 from mplearn.tracing.events import Event
+from mplearn.tracing.hazard_kinds import NCCL
 from mplearn.tracing.hazards import Hazard
 from mplearn.wording import count
 
@@ -24,9 +25,12 @@ _IN_PLACE = ("all_reduce", "reduce", "broadcast")
 def check_call(request: Request, event: Event) -> list[Hazard]:
     """Raise `MismatchError` if no backend can carry out this call. Return its hazards."""
     tensors = request.inputs + request.outputs
-    if request.op == "premul_sum" or any(tensor.layout != torch.strided for tensor in tensors):
+    if any(tensor.layout != torch.strided for tensor in tensors):
+        raise NotImplementedError('The simulator has no sparse tensors. Use backend="gloo".')
+    if request.op == "premul_sum" and request.factor is None:
         raise NotImplementedError(
-            'The simulator has no sparse tensors and no PREMUL_SUM. Use backend="gloo" or "nccl".'
+            "The simulator cannot find this PREMUL_SUM's factor. Pass it as `op=` to a function of "
+            "torch.distributed, not to a method of the group."
         )
     _check_sizes(request, event)
     return [
@@ -165,10 +169,20 @@ def _dtypes(event: Event) -> Iterator[Hazard]:
         message, fix = f"This {event.call} has the dtype int16.", "Convert to int32."
         if event.op:
             raise _refuse(event, message, fix)
-        yield Hazard.at(event, "unsupported", message, "NCCL, which raises", fix)
+        yield Hazard.at(event, "unsupported", message, "NCCL, which raises", fix, NCCL)
+    elif event.op == "premul_sum":
+        message, fix = f"This {event.call} uses PREMUL_SUM", "Multiply first, then take the SUM."
+        if not (dtype.is_floating_point or dtype.is_complex) or dtype.itemsize == 1:
+            raise _refuse(event, f"{message} on {dtype}.", fix)
+        if event.by_torch:
+            fix = (
+                "For FSDP2 on gloo, call `set_force_sum_reduction_for_comms(True)` on each module."
+            )
+        yield Hazard.at(event, "unsupported", f"{message}.", _GLOO_RAISES, fix)
     elif event.op in ("band", "bor", "bxor"):
         message = f"This {event.call} uses the bitwise reduction {event.op.upper()}."
-        yield Hazard.at(event, "unsupported", message, _NCCL_RAISES, "For flags, use MIN or MAX.")
+        fix = "For flags, use MIN or MAX."
+        yield Hazard.at(event, "unsupported", message, _NCCL_RAISES, fix, NCCL)
     elif event.op == "avg" and not dtype.is_floating_point:
         message = f"This {event.call} averages integers."
         yield Hazard.at(event, "unsupported", message, _GLOO_RAISES, "Take the SUM, then divide.")

@@ -7,6 +7,7 @@ import functools
 import inspect
 import os
 import urllib.parse
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,8 @@ from mplearn.torch_internals.patching import patched
 c10d_bindings: Any = torch._C._distributed_c10d  # its type stubs are incomplete
 
 _BACKEND = "mplearn"
+
+_bound_to_simulated_gpu: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class SimulatedGroup(dist.ProcessGroup):
@@ -60,7 +63,7 @@ def simulated_groups(
 
     def helper(*args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(parameters, args), **kwargs)
-        asked_for = arguments["backend"]
+        asked_for, device_id = arguments["backend"], arguments.get("device_id")
         on_new_group(
             arguments["group_name"],
             tuple(arguments["global_ranks_in_group"]),
@@ -72,6 +75,8 @@ def simulated_groups(
         if isinstance(group, SimulatedGroup):  # so that `get_backend` answers as it would for real
             c10d._world.pg_map[group] = (asked_for, store)
             c10d._world.pg_backend_config[group] = "cpu:gloo"
+            if device_id is not None:
+                note_bound(group)
         return group, store
 
     c10d_bindings._set_thread_isolation_mode(True)  # C++ looks groups up by name, now per thread
@@ -80,6 +85,27 @@ def simulated_groups(
             yield
     finally:
         c10d_bindings._set_thread_isolation_mode(False)
+
+
+def asked_backends(group: dist.ProcessGroup | None = None) -> tuple[str | None, str | None]:
+    """The group's backend for CPU tensors and for GPU tensors. None if neither gloo nor NCCL."""
+    asked = str(dist.get_backend(group)).lower()
+    asked = "cpu:gloo,cuda:nccl" if asked == dist.Backend.UNDEFINED else asked
+    pairs = [pair.strip().rpartition(":") for pair in asked.split(",")]
+    known = {device: name if name in ("gloo", "nccl") else None for device, _, name in pairs}
+    first = next(iter(known.values()))
+    return known.get("cpu", first), known.get("cuda", first)
+
+
+def note_bound(group: Any) -> None:
+    """The program passed `device_id=` for this group. torch cannot be told of a simulated GPU."""
+    _bound_to_simulated_gpu.add(group)
+
+
+def is_bound(group: dist.ProcessGroup) -> bool:
+    """Whether it got `device_id=`. Every group inherits that from the default group."""
+    simulated = group in _bound_to_simulated_gpu or dist.group.WORLD in _bound_to_simulated_gpu
+    return simulated or group.bound_device_id is not None
 
 
 def meeting_in(store: Callable[[], dist.Store]) -> contextlib.AbstractContextManager[None]:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +22,10 @@ from torch import Tensor
 _KEY = torch._C.DispatchKey.BackendSelect
 _AFTER_KEY = torch._C._dispatch_keyset_full_after(_KEY)
 _REDUCTIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_OPTIONS = [
+    getattr(torch._C._distributed_c10d, f"{name}Options")
+    for name in ("Allreduce", "AllreduceCoalesced", "Reduce", "ReduceScatter")
+]
 
 
 @dataclass
@@ -39,6 +45,7 @@ class Request:
     input_splits: list[int]
     output_splits: list[int]
     continues: bool = False  # a later tensor of one coalesced call
+    factor: float | Tensor | None = None  # PREMUL_SUM's
 
 
 @dataclass(frozen=True)
@@ -119,6 +126,7 @@ def _decode(form: _Form, arguments: dict[Any, Any]) -> list[Request]:
     if form.coalesced and isinstance(outputs[0], list):
         outputs = [list(by_rank) for by_rank in zip(*outputs)]
     calls = zip(inputs, outputs) if form.coalesced else [(inputs, outputs)]
+    op = _REDUCTIONS[arguments["reduce_op"].op()] if "reduce_op" in arguments else None
     return [
         Request(
             kind=form.kind,
@@ -126,7 +134,7 @@ def _decode(form: _Form, arguments: dict[Any, Any]) -> list[Request]:
             inputs=_flatten(reads),
             outputs=_flatten(writes),
             packed=form.packed,
-            op=_REDUCTIONS[arguments["reduce_op"].op()] if "reduce_op" in arguments else None,
+            op=op,
             root=arguments.get("root_rank"),
             peer=arguments.get("dst", arguments.get("src")),
             tag=arguments.get("tag", 0),
@@ -135,9 +143,20 @@ def _decode(form: _Form, arguments: dict[Any, Any]) -> list[Request]:
             input_splits=arguments.get("input_split_sizes", []),
             output_splits=arguments.get("output_split_sizes", []),
             continues=index > 0,
+            factor=_premul_factor() if op == "premul_sum" else None,
         )
         for index, (reads, writes) in enumerate(calls)
     ]
+
+
+def _premul_factor() -> float | Tensor | None:
+    """The dispatcher's form of a `ReduceOp` hides it, so read it from the caller's options."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        for value in frame.f_locals.values():
+            op = value.reduceOp if type(value) in _OPTIONS else None
+            if op is not None and op.op == dist.ReduceOp.PREMUL_SUM:
+                return op.__getstate__()[1]
+    return None
 
 
 def _flatten(tensors: Any) -> list[Tensor]:

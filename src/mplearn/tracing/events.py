@@ -42,6 +42,10 @@ class Event:
     gives: tuple[Shape, ...] = field(default=(), repr=False)
     takes: tuple[Shape, ...] = field(default=(), repr=False)
     _continues: bool = field(default=False, repr=False)  # a later tensor of one coalesced call
+    # "gloo" or "nccl", as the group asked for this call's device, and whether the group is bound to
+    # a GPU with `device_id=`. One program's traces are equal on all backends, so neither is compared.
+    backend: str | None = field(default=None, repr=False, compare=False)
+    bound: bool = field(default=False, repr=False, compare=False)
 
     @property
     def location(self) -> Location:

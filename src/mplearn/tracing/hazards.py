@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 from mplearn.tracing.events import Event
 from mplearn.tracing.hang_summary import HangSummary
+from mplearn.tracing.hazard_kinds import BOTH, KINDS
 from mplearn.tracing.locations import Location
 from mplearn.wording import format_ranks, paragraph
+
+_NAMES = {"gloo": "gloo", "nccl": "NCCL"}
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,30 @@ class Hazard:
     fails_on: str
     fix: str
     _hang: HangSummary | None = field(default=None, repr=False, compare=False)  # of a wait cycle
+    _: KW_ONLY
+    backends: tuple[str, ...] = ()  # on which it fails. By default, those of its kind
+    asked: str | None = None  # the backend that a script asked for in this call, if that is known
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "backends", self.backends or KINDS.get(self.kind, BOTH))
 
     @classmethod
-    def at(cls, event: Event, kind: str, message: str, fails_on: str, fix: str) -> Hazard:
-        return cls(kind, (event.rank,), event.location, message, fails_on, fix)
+    def at(
+        cls,
+        event: Event,
+        kind: str,
+        message: str,
+        fails_on: str,
+        fix: str,
+        backends: tuple[str, ...] = (),
+    ) -> Hazard:
+        found = cls(kind, (event.rank,), event.location, message, fails_on, fix, backends=backends)
+        return replace(found, asked=event.backend)
+
+    @property
+    def applies(self) -> bool:
+        """False if it fails only on a backend that the script did not ask for in this call."""
+        return self.asked is None or self.asked in self.backends
 
     def __str__(self) -> str:
         where = (
@@ -31,15 +54,17 @@ class Hazard:
         )
         headline, *details = self.message.split("\n")
         lines = [headline, *where, *details, f"Fails on: {self.fails_on}.", f"Fix: {self.fix}"]
+        if self.asked and not self.applies:
+            lines.append(f"This does not apply here: the script asked for {_NAMES[self.asked]}.")
         return paragraph("\n".join(lines))
 
 
 def merge(hazards: Iterable[Hazard]) -> list[Hazard]:
     """One hazard for each kind and line, however many ranks and iterations met it."""
-    first: dict[tuple[str, Location], Hazard] = {}
-    ranks: dict[tuple[str, Location], set[int]] = {}
+    first: dict[tuple[object, ...], Hazard] = {}
+    ranks: dict[tuple[object, ...], set[int]] = {}
     for hazard in hazards:
-        key = hazard.kind, hazard.location
+        key = hazard.kind, hazard.location, hazard.backends, hazard.applies
         first.setdefault(key, hazard)
         ranks.setdefault(key, set()).update(hazard.ranks)
     return [replace(hazard, ranks=tuple(sorted(ranks[key]))) for key, hazard in first.items()]

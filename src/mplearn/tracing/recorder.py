@@ -6,12 +6,15 @@ import functools
 import math
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mplearn.torch_internals.groups import asked_backends, is_bound
 from mplearn.torch_internals.operators import Request, in_backward
 from mplearn.tracing.events import Event, Shape
 from mplearn.tracing.locations import own_lines, owner_of, walk
@@ -35,12 +38,31 @@ class _Caller:
     by_torch: bool = True
 
 
+@dataclass(frozen=True)
+class _Group:
+    members: tuple[int, ...]
+    on_cpu: str | None  # the backend that it asked for
+    on_gpu: str | None
+    bound: bool
+
+
+def _really_on_gpu(tensors: list[Tensor]) -> bool:
+    return tensors[0].is_cuda if tensors else torch.cuda.is_initialized()
+
+
 class Recorder:
-    def __init__(self, rank: int, keeps_events: bool = True) -> None:
-        self.rank = rank
+    """`on_gpu` says whether a call's tensors are on a GPU, if the rank's GPUs are simulated."""
+
+    def __init__(
+        self,
+        rank: int,
+        keeps_events: bool = True,
+        on_gpu: Callable[[list[Tensor]], bool] | None = None,
+    ) -> None:
+        self.rank, self._on_gpu = rank, on_gpu or _really_on_gpu
         self.events: list[Event] = []
         self._keeps_events, self._calls = keeps_events, 0
-        self._members: dict[dist.ProcessGroup, tuple[int, ...]] = {}
+        self._groups: dict[dist.ProcessGroup, _Group] = {}
         self._batch_frame: FrameType | None = None
         self._batches = 0
 
@@ -50,8 +72,9 @@ class Recorder:
         if caller.batch not in (None, self._batch_frame):
             self._batches += 1
         self._batch_frame = caller.batch
-        group = self._members_of(request.group)
-        tensors = _described_tensors(request)
+        known = self._describe(request.group)
+        group, tensors = known.members, _described_tensors(request)
+        by_gpu = known.on_gpu != known.on_cpu and self._on_gpu(tensors)
         gives, takes = _shard_shapes(request, len(group))
         event = Event(
             rank=self.rank,
@@ -74,19 +97,22 @@ class Recorder:
             gives=gives,
             takes=takes,
             _continues=request.continues,
+            backend=known.on_gpu if by_gpu else known.on_cpu,
+            bound=known.bound,
         )
         if self._keeps_events:
             self.events.append(event)
         _this_thread.calls = self._calls = self._calls + 1
         return event
 
-    def _members_of(self, group: dist.ProcessGroup) -> tuple[int, ...]:
-        if group not in self._members:
+    def _describe(self, group: dist.ProcessGroup) -> _Group:
+        if group not in self._groups:
             try:
-                self._members[group] = _shared(tuple(dist.get_process_group_ranks(group)))
+                members = _shared(tuple(dist.get_process_group_ranks(group)))
             except KeyError:
                 raise RuntimeError("This process group has been destroyed.") from None
-        return self._members[group]
+            self._groups[group] = _Group(members, *asked_backends(group), is_bound(group))
+        return self._groups[group]
 
 
 @functools.lru_cache(maxsize=2048)

@@ -1,0 +1,41 @@
+"""Every kind of hazard. This file imports no torch, so that a wrong `--ignore` is refused at once."""
+
+from collections.abc import Iterable
+
+from mplearn.errors import UsageError
+
+GLOO, NCCL, BOTH = ("gloo",), ("nccl",), ("gloo", "nccl")
+
+# The backends on which a hazard of each kind fails, unless the hazard itself names others.
+KINDS: dict[str, tuple[str, ...]] = {
+    "ordering": NCCL,
+    "tags": NCCL,
+    "any_source": NCCL,
+    "half_batched": NCCL,
+    "early_batch": NCCL,
+    "batch_handles": NCCL,
+    "waited_twice": GLOO,
+    "never_waited": BOTH,
+    "no_partner": BOTH,
+    "used_before_wait": BOTH,
+    "stream_race": BOTH,
+    "reduce_off_root": GLOO,
+    "not_contiguous": NCCL,
+    "shape": GLOO,
+    "unsupported": GLOO,
+    "group_creation": NCCL,
+    "device": BOTH,
+    "no_main_guard": BOTH,
+}
+
+
+def known_kinds(kinds: str | Iterable[str]) -> list[str]:
+    """`kinds` as a list. Raises `UsageError` for a name that is not a kind."""
+    listed = list(kinds) if isinstance(kinds, Iterable) and not isinstance(kinds, str) else [kinds]
+    for kind in listed:
+        if not isinstance(kind, str) or kind not in KINDS:
+            raise UsageError(
+                f"Cannot ignore {kind!r:.60}: it is not a kind of hazard. "
+                f"The kinds are: {', '.join(sorted(KINDS))}."
+            )
+    return listed
