@@ -1,15 +1,21 @@
 """How long a small tensor-parallel step takes from launch to results, beside torch's own ways.
 
-python benchmarks/launching.py
+Then how long whole scripts take under `mplearn run`, beside torchrun.
+
+python benchmarks/launching.py [--frameworks PYTHON]
 """
 
 from __future__ import annotations
 
+import argparse
 import functools
 import os
+import shutil
+import subprocess
 import sys
 import tempfile
 import threading
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -20,6 +26,12 @@ from torch import Tensor
 import mplearn
 from mplearn.launch.backends import loopback_environment
 from mplearn.parallel import ParallelMLP
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tools"))
+from framework_cases import CASES, environment, mplearn_run, torchrun
+
+PLAIN_SCRIPT = "train_ddp.py"  # it imports only torch
+FRAMEWORKS = ["accelerate", "trainer", "fabric-ddp", "deepspeed-2"]  # these run on gloo too
 
 
 def step() -> Tensor:
@@ -70,8 +82,28 @@ def on_spawned_processes(ranks: int) -> None:
         mp.spawn(be_spawned_rank, (ranks, os.path.join(folder, "store")), nprocs=ranks)
 
 
-def main() -> None:
-    describe_machine()
+def run_to_end(command: list[str]) -> None:
+    variables = environment(command[0], hide_gpus="torch.distributed.run" in command)
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"This command failed: {' '.join(command)}\n{done.stderr}")
+
+
+def time_script(name: str, program: str, python: str, rounds: int) -> None:
+    """From the start of the command to its end. The training itself is three tiny steps."""
+    for ranks in (2, 8):
+        contenders = {
+            f"{name}, {label}, {ranks} ranks": functools.partial(
+                run_to_end, launcher(python, ranks, program)
+            )
+            for label, launcher in (("mplearn run", mplearn_run), ("torchrun", torchrun))
+        }
+        ours, theirs = interleaved_medians(contenders, rounds).values()
+        print(f"ratio to torchrun: {ours / theirs:.3g}\n")
+
+
+def time_functions() -> None:
     os.environ.update(loopback_environment())
     torch.set_num_threads(1)  # for every contender alike
     torch.testing.assert_close(mplearn.run(step, 8).results, on_threaded_group(8))
@@ -93,6 +125,32 @@ def main() -> None:
         }
         ours, theirs = interleaved_medians(contender | spawned, rounds).values()
         print(f"ratio to mp.spawn: {ours / theirs:.3g}\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "--frameworks",
+        metavar="PYTHON",
+        help="time the frameworks instead, with the Python that tools/test_frameworks.py installs",
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="for each script (default: 3)")
+    options = parser.parse_args()
+    python = shutil.which(options.frameworks or sys.executable)
+    if python is None:
+        parser.error(f"--frameworks needs a Python program, and {options.frameworks} is not one")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    describe_machine()
+    if options.frameworks:
+        for name in FRAMEWORKS:
+            time_script(name, CASES[name].program, os.path.abspath(python), options.rounds)
+    else:
+        time_functions()
+        time_script("plain DDP script", PLAIN_SCRIPT, python, options.rounds)
 
 
 if __name__ == "__main__":

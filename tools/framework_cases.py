@@ -49,6 +49,7 @@ def _torchtitan(ranks: int, *methods: str) -> Case:
 
 # No reference imports mplearn. Each reference_*.py says at its top what it computes.
 CASES = {
+    "ddp": Case("torch", 2, "train_ddp.py"),
     "accelerate": Case("accelerate", 2, "train_accelerate.py"),
     "trainer": Case("transformers accelerate", 2, "train_trainer.py"),
     "tp-plan": Case("transformers", 2, "train_tp_plan.py"),
