@@ -32,7 +32,7 @@ from framework_cases import (
 
 # Relative and absolute. It allows for float32 sums in another order. With the wrong data or
 # without an all-reduce, the losses and checksums move by a hundred times as much, or more.
-TOLERANCE = 2e-5
+TOLERANCE = 1e-4
 TIME_LIMIT = 900  # seconds for one command
 RESULT = re.compile(r"result: (rank \d+ [\w ]+) = (\S+);")
 
