@@ -41,7 +41,7 @@ def _torchtitan(ranks: int, *methods: str) -> Case:
         "torchtitan",
         ranks,
         f"-m torchtitan.train --job.config_file titan.toml{flags}",
-        on_one_device="reference_titan.py",
+        on_one_device=" ".join(["reference_titan.py", *methods]),
         before="titan_inputs.py",
         after="titan_results.py",
     )
