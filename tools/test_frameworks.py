@@ -30,9 +30,10 @@ from framework_cases import (
     with_paths,
 )
 
-# Relative and absolute. It allows for float32 sums in another order. With the wrong data or
-# without an all-reduce, the losses and checksums move by a hundred times as much, or more.
-TOLERANCE = 1e-4
+# Relative and absolute. It allows for float32 sums in another order. A rank that reads another's
+# data, a missing all-reduce or a doubled gradient moves some result over 100 times as far.
+TOLERANCE = 1e-5
+NORM_TOLERANCE = 2e-4  # a gradient norm is a float32 sum of millions of squares
 TIME_LIMIT = 900  # seconds for one command
 RESULT = re.compile(r"result: (rank \d+ [\w ]+) = (\S+);")
 
@@ -95,13 +96,14 @@ def run_program(case: Case, python: str, folder: Path, backend: str) -> dict[str
 
 
 def compare(ours: dict[str, float], theirs: dict[str, float]) -> float:
-    """Return the largest difference, if every number agrees."""
+    """Return the largest difference (relative, above 1), if every number agrees."""
     if unmatched := ours.keys() ^ theirs.keys():
         raise Failure(f"only one run printed {min(unmatched)}")
     for name, value in theirs.items():
-        if not math.isclose(ours[name], value, rel_tol=TOLERANCE, abs_tol=TOLERANCE):
+        tolerance = NORM_TOLERANCE if "norm" in name else TOLERANCE
+        if not math.isclose(ours[name], value, rel_tol=tolerance, abs_tol=tolerance):
             raise Failure(f"{name} is {ours[name]:.8g}, not {value:.8g}")
-    return max(abs(ours[name] - value) for name, value in theirs.items())
+    return max(abs(ours[name] - value) / max(1, abs(value)) for name, value in theirs.items())
 
 
 def check(name: str, python: str, backend: str) -> tuple[str, float]:
@@ -163,7 +165,10 @@ def main() -> int:
         reference = "one device" if case.on_one_device else "torchrun on gloo"
         table.append((name, packages, str(case.ranks), reference, result, f"{seconds:.0f}"))
 
-    print(f"\ntorch {versions.get('torch')}, backend {options.backend}, tolerance {TOLERANCE:g}")
+    print(
+        f"\ntorch {versions.get('torch')}, backend {options.backend}, "
+        f"tolerance {TOLERANCE:g} ({NORM_TOLERANCE:g} for gradient norms)"
+    )
     widths = [max(map(len, column)) for column in zip(*table)]
     for row in table:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
