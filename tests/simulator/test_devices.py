@@ -222,7 +222,6 @@ def test_misplaced_tensors(program, phrase):
     ("program", "phrase"),
     [
         (lambda: torch.cuda.CUDAGraph(), "cannot simulate torch.cuda.CUDAGraph"),
-        (lambda: torch.profiler.profile().start(), "cannot simulate torch's profiler"),
         (lambda: dist.broadcast(on_gpu(1), 1, dist.new_group([0])), "are global ranks"),
         (lambda: __import__("flash_attn"), "custom GPU kernel"),
         (lambda: torch.cuda.set_device(dist.get_rank()), "LOCAL_RANK, which is 0"),

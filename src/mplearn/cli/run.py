@@ -14,7 +14,7 @@ SETTINGS = {"allow_interspersed_args": False}
 
 def run(
     script: Annotated[
-        Path, typer.Argument(help="A script written for torchrun.", show_default=False)
+        str, typer.Argument(help="A script written for torchrun.", show_default=False)
     ],
     arguments: Annotated[
         list[str] | None, typer.Argument(help="The script's own.", show_default=False)
@@ -22,6 +22,9 @@ def run(
     ranks: Annotated[
         int, typer.Option("--ranks", "-n", help="How many, on all nodes together.")
     ] = 2,
+    module: Annotated[
+        bool, typer.Option("--module", "-m", help="SCRIPT is a module's name, as in python -m.")
+    ] = False,
     backend: Annotated[str, typer.Option(help="sim, gloo, nccl or auto.")] = "sim",
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit with 1 on a hazard for the script's backend.")
@@ -53,10 +56,18 @@ def run(
     share_gpu: Annotated[
         bool, typer.Option("--share-gpu", help="Let NCCL ranks share GPUs (correctness only).")
     ] = False,
+    processes: Annotated[
+        bool | None,
+        typer.Option(
+            "--processes/--threads",
+            help="What each simulated rank is.",
+            show_default="a process if the script needs one",
+        ),
+    ] = None,
 ) -> int:
     """Run a torchrun script in the simulator, or on real processes, and explain what goes wrong."""
-    if gpus is not None and backend != "sim":
-        raise UsageError("--gpus is for the simulator. Leave it out, or use --backend sim.")
+    if gpus is not None and backend not in ("sim", "gloo"):
+        raise UsageError("--gpus simulates GPUs. Leave it out, or use --backend sim or gloo.")
     if perfetto and (
         perfetto.is_dir() or not perfetto.parent.is_dir() or perfetto.suffix != ".json"
     ):
@@ -75,6 +86,8 @@ def run(
         seed=seed,
         share_gpu=share_gpu,
         ignore=ignore or (),
+        module=module,
+        processes=processes,
     )
     # On stderr, so that stdout is the script's alone.
     for hazard in done.hazards:

@@ -34,12 +34,13 @@ _SECONDS_TO_DIE = 10.0
 
 
 class _Server:
-    def __init__(self) -> None:
+    def __init__(self, imports: Sequence[str]) -> None:
         self.owner = os.getpid()
         self.control, theirs = socket.socketpair()
+        command = [sys.executable, "-uP", "-m", "mplearn.launch.forkserver"]
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-uP", "-m", "mplearn.launch.forkserver", str(theirs.fileno())],
+                [*command, str(theirs.fileno()), *imports],
                 env=python_environment() | _SERVER_VARIABLES,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -55,23 +56,26 @@ class _Server:
 
 
 _server: _Server | None = None
-_starting = threading.Lock()
+_starting = threading.RLock()
+
+
+def start_server(imports: Sequence[str] = ()) -> _Server:
+    """Unless it is running. It imports those modules while the caller goes on."""
+    global _server
+    with _starting:
+        if _server is None or _server.owner != os.getpid() or _server.process.poll() is not None:
+            _server = _Server(imports)
+        return _server
 
 
 def _request_fork(descriptors: list[int]) -> _Server:
     """Hand the descriptors over to the server, which is started if need be."""
-    global _server
     try:
         with _starting:
-            if (
-                _server is None
-                or _server.owner != os.getpid()
-                or _server.process.poll() is not None
-            ):
-                _server = _Server()
+            server = start_server()
             with contextlib.suppress(BrokenPipeError):  # the missing reply will show it
-                socket.send_fds(_server.control, [b"?"], descriptors)
-            return _server
+                socket.send_fds(server.control, [b"?"], descriptors)
+            return server
     finally:
         for descriptor in descriptors:
             os.close(descriptor)

@@ -82,9 +82,7 @@ def serve(control: socket.socket) -> None:
 def _fork(channel: int, stdout: int, stderr: int, leash_end: int, ours: list[Any]) -> _Leashed:
     leash = Connection(leash_end)
     imports, grace = leash.recv()
-    for module in imports:
-        with contextlib.suppress(Exception):  # a child that needs it will say what is wrong
-            importlib.import_module(module)
+    _import(imports)
     gc.freeze()  # or a child's first collection would copy all of torch's objects
     if (pid := os.fork()) == 0:
         signal.set_wakeup_fd(-1)
@@ -99,6 +97,12 @@ def _fork(channel: int, stdout: int, stderr: int, leash_end: int, ours: list[Any
     with contextlib.suppress(OSError):
         leash.send((pid, psutil.Process().memory_info().rss))
     return _Leashed(Family(pid), leash, grace)
+
+
+def _import(modules: list[str]) -> None:
+    for module in modules:
+        with contextlib.suppress(Exception):  # a child that needs it will say what is wrong
+            importlib.import_module(module)
 
 
 def _be_child(channel: int, stdout: int, stderr: int) -> NoReturn:
@@ -124,5 +128,6 @@ def _be_child(channel: int, stdout: int, stderr: int) -> NoReturn:
 
 
 if __name__ == "__main__":
+    _import(sys.argv[2:])
     serve(socket.socket(fileno=int(sys.argv[1])))
     os._exit(0)

@@ -1,28 +1,54 @@
-"""Run a function on real worker processes, and say what went wrong if it fails.
+"""Run a program whose ranks are processes, and say what went wrong if it fails.
 
-Workers report every call, so the owner can match calls just as the simulator does. That names a
-mismatch before gloo aborts on it, and most deadlocks long before any timeout.
+Workers report every call, so the owner can match calls just as among threads. For the simulator it
+also moves the data. For a real backend that names a mismatch before gloo aborts on it, and most
+deadlocks long before any timeout.
 """
+
+from __future__ import annotations
 
 import contextlib
 import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import torch
 
-from mplearn.errors import Error, RankError
-from mplearn.launch.backends import START_UP_SECONDS, backend_environment, loopback_environment
+from mplearn.errors import Error, RankError, UsageError
+from mplearn.launch import messages
+from mplearn.launch.backends import (
+    START_UP_SECONDS,
+    backend_environment,
+    check_world_size,
+    loopback_environment,
+    why_not_nccl,
+)
 from mplearn.launch.children import Child, end_all, listen
-from mplearn.launch.worker import FINISH, WHERE, Position, RankTask, Started
+from mplearn.launch.messages import (
+    Blocked,
+    Matched,
+    PackedTensor,
+    Position,
+    Posted,
+    Prompt,
+    Returned,
+    Spawn,
+    Typed,
+)
+from mplearn.launch.worker import RankTask
+from mplearn.layout import Cluster
+from mplearn.simulator.creation import NewGroup
+from mplearn.simulator.network import Network, PendingCall
 from mplearn.simulator.options import RunOptions
-from mplearn.tracing import Event, Trace
-from mplearn.tracing.agreement import check_agreement
-from mplearn.tracing.diagnosis import Wait, deadlock, wait_table
+from mplearn.simulator.simulation import RawRun
+from mplearn.torch_internals.operators import unobserved
+from mplearn.tracing import Trace
+from mplearn.tracing.diagnosis import Wait, wait_table
 from mplearn.tracing.failures import Failure
-from mplearn.tracing.matching import Matcher
+from mplearn.tracing.ordering import all_hazards
 from mplearn.tracing.output import LabelledOutput
 from mplearn.tracing.watchdog import Timeouts, Watchdog
 
@@ -34,18 +60,24 @@ _RUNS_ON_RANKS = re.compile(
 )
 
 
-def run_on_processes(pickled: bytes, options: RunOptions) -> tuple[list[bytes], Trace]:
-    cluster, dtype = options.cluster, torch.get_default_dtype()
-    variables = loopback_environment() | backend_environment(options.backend, options.share_gpu)
-    with (
-        tempfile.TemporaryDirectory(prefix="mplearn-") as folder,
-        contextlib.closing(_Team(cluster.world_size)) as team,
-    ):
-        for rank in range(cluster.world_size):
-            task = RankTask(pickled, rank, options, folder, dtype)
-            team.start(task, variables | cluster.environment(rank))
-        start_up = START_UP_SECONDS if options.backend == "nccl" else 0.0
-        return team.results(Watchdog(options.limits, start_up)), Trace(team.traces)
+def run_on_processes(pickled: bytes, options: RunOptions) -> RawRun:
+    """If the program spawns its own ranks, the outcome is that of the last ones, with all hazards."""
+    cluster = options.cluster
+    watchdog = Watchdog(options.limits, START_UP_SECONDS if options.backend == "nccl" else 0.0)
+    spawned: list[RawRun] = []
+    with _Team([pickled] * cluster.world_size, options, watchdog) as team:
+        while spawns := team.run():
+            programs = [program for spawn in spawns for program in spawn.programs]
+            with _Team(programs, _for_spawned(len(programs), options), watchdog, team) as ranks:
+                ranks.run()
+                spawned.append(ranks.finish())
+            team.tell_all(messages.JOINED)
+        outcome = team.finish()
+    if not spawned:
+        return outcome
+    hazards = [hazard for each in (outcome, *spawned) for hazard in each.hazards]
+    hazards += [hazard for each in spawned[:-1] for hazard in all_hazards([], each.trace, True)]
+    return spawned[-1]._replace(hazards=hazards)
 
 
 def rank_imports() -> list[str]:
@@ -56,73 +88,143 @@ def rank_imports() -> list[str]:
     return ["mplearn.launch.worker", "torch._dynamo", *in_use]  # every optimizer imports dynamo
 
 
-class _Team:
-    def __init__(self, world_size: int) -> None:
-        self.traces: list[list[Event]] = [[] for _ in range(world_size)]
-        self._children: list[Child] = []
+def _for_spawned(world_size: int, options: RunOptions) -> RunOptions:
+    check_world_size(world_size, simulated=False)
+    if options.backend == "nccl" and (reason := why_not_nccl(world_size, options.share_gpu)):
+        raise UsageError(f"The script spawns its ranks, and they cannot use NCCL: {reason}.")
+    nodes, gpus = options.cluster.nodes, options.cluster.gpus
+    cluster = Cluster(world_size, nodes, gpus and max(gpus, world_size // nodes))
+    return replace(options, cluster=cluster, may_spawn=False, spawned=True)
+
+
+class _Team(contextlib.ExitStack):
+    """The processes of one world, or the parents that spawn them."""
+
+    def __init__(
+        self,
+        programs: Sequence[bytes],
+        options: RunOptions,
+        watchdog: Watchdog,
+        parents: _Team | None = None,
+    ) -> None:
+        super().__init__()
+        self._programs, self._options, self._parents = programs, options, parents
+        self._watchdog, self._network = watchdog, Network(options)
+        self._everyone = range(len(programs))
+        self._leaders = self._everyone[:: options.cluster.ranks_per_node]  # each node's first
+        self._members = self._everyone  # only the leaders, once they prove to be parents
+        self._children: dict[int, Child] = {}
         self._outputs: list[LabelledOutput] = []
-        self._matcher = Matcher()
-        self._results: dict[int, bytes] = {}
+        self._answers = [0 for _ in programs]
+        self._blocked: dict[int, int] = {}  # the call that each rank says it waits for
+        self._returned: dict[int, Returned] = {}
+        self._spawns: dict[int, Spawn] = {}
         self._failures: list[Failure] = []
         self._positions: dict[int, Position] = {}
         self._gone: list[int] = []
-        self._starting = set(range(world_size))
-        self._watchdog = Watchdog(Timeouts())
-        self._imports = rank_imports()
+        self._starting = set(self._everyone)
+        self._folder = self.enter_context(tempfile.TemporaryDirectory(prefix="mplearn-"))
+        self.callback(self._close)
 
-    def close(self) -> None:
-        end_all(self._children)
+    def run(self) -> list[Spawn]:
+        """Until every process has returned, or every parent has asked for ranks. Raises otherwise."""
+        # Whether a script is a rank or a parent shows only as it runs, and a parent runs once.
+        self._start(self._leaders if self._options.may_spawn else self._everyone)
+        self._watchdog.note_progress()
+        self._listen(None, until=lambda: self._is_done() or self._has_failed())
+        if not self._is_done():
+            raise self._explain()
+        return [self._spawns.pop(rank) for rank in sorted(self._spawns)]
+
+    def finish(self) -> RawRun:
+        ends = [self._returned[rank] for rank in self._members]
+        hazards = [hazard for end in ends for hazard in end.hazards]
+        if self._options.backend == "sim" or self._options.cluster.gpus:
+            hazards += self._network.hazards([end.leftovers for end in ends])
+        trace = Trace(self._network.traces)
+        self.tell_all(messages.FINISH)
+        self._listen(_SHUTDOWN_SECONDS, until=lambda: len(self._gone) == len(ends))
+        usage = [end.usage for end in ends if end.usage]
+        return RawRun([end.result for end in ends], trace, hazards, usage)
+
+    def tell_all(self, request: str) -> None:
+        for child in self._children.values():
+            child.tell(request)
+
+    def _start(self, ranks: Iterable[int]) -> None:
+        options, imports = self._options, rank_imports()
+        variables = loopback_environment()
+        if options.backend != "sim":
+            variables |= backend_environment(options.backend, options.share_gpu)
+        for rank in [
+            rank for rank in ranks if rank in self._members and rank not in self._children
+        ]:
+            dtype = torch.get_default_dtype()
+            task = RankTask(self._programs[rank], rank, options, self._folder, dtype)
+            out, err = (
+                LabelledOutput.for_rank(stream, rank) for stream in (sys.stdout, sys.stderr)
+            )
+            self._outputs += [out, err]
+            environment = variables | options.cluster.environment(rank)
+            self._children[rank] = Child(task, environment, out, err, imports)
+
+    def _close(self) -> None:
+        end_all(list(self._children.values()))
         for output in self._outputs:
             output.finish()
 
-    def start(self, task: RankTask, variables: dict[str, str]) -> None:
-        outputs = [LabelledOutput.for_rank(s, task.rank) for s in (sys.stdout, sys.stderr)]
-        self._outputs += outputs
-        self._children.append(Child(task, variables, outputs[0], outputs[1], self._imports))
-
-    def results(self, watchdog: Watchdog) -> list[bytes]:
-        everyone, self._watchdog = len(self._children), watchdog
-        self._listen(None, until=lambda: len(self._results) == everyone or self._has_failed())
-        if len(self._results) < everyone:
-            raise self._explain()
-        self._tell_all(FINISH)
-        self._listen(_SHUTDOWN_SECONDS, until=lambda: len(self._gone) == everyone)
-        return [self._results[rank] for rank in range(everyone)]
+    def _is_done(self) -> bool:
+        if self._spawns:
+            return len(self._spawns) == len(self._leaders)
+        return len(self._returned) == len(self._members)
 
     def _has_failed(self) -> bool:
+        if self._parents:
+            self._parents._poll(0)
+            if self._parents._failures or self._parents._gone:
+                raise self._parents._explain()
         return (
             bool(self._failures or self._gone) or self._watchdog.has_expired() or self._is_stuck()
         )
 
     def _is_stuck(self) -> bool:
-        """Whether the calls so far show that the run cannot finish.
-
-        Only after a silence: a backend lets some calls return before their partners arrive.
-        """
+        """Whether the calls so far show that the run cannot finish."""
+        if self._options.backend == "sim":
+            is_quiet = len(self._blocked) + len(self._returned) >= len(self._members)
+            return is_quiet and len(self._waits()) + len(self._returned) == len(self._members)
+        # A real backend lets some calls return before their partners arrive.
         if self._watchdog.silence() < _SILENT_SECONDS:
             return False
-        blocked = [wait for wait in self._waits().values() if wait.event.blocking]
-        return len(blocked) + len(self._results) == len(self._children) or any(
-            not self._results.keys().isdisjoint(wait.needs)
+        waits = self._waits()
+        blocked = [w for rank, w in waits.items() if w.event.blocking or rank in self._blocked]
+        return len(blocked) + len(self._returned) == len(self._members) or any(
+            not self._returned.keys().isdisjoint(wait.needs)
             for wait in blocked
             if wait.event.peer is not None or not wait.event.is_transfer
         )
 
     def _waits(self) -> dict[int, Wait]:
-        """Each unfinished rank's oldest call that has no match."""
-        unmatched = sorted(self._matcher.unmatched(), key=lambda e: (e.rank, -e.index))
-        oldest = {event.rank: event for event in unmatched if event.rank not in self._results}
-        return {rank: Wait(event, self._matcher.missing(event)) for rank, event in oldest.items()}
+        """The call that each unfinished rank waits for. By default, its oldest with no match."""
+        matcher, awaited = self._network.matcher, {}
+        if self._options.backend != "sim":
+            awaited = {e.rank: e for e in sorted(matcher.unmatched(), key=lambda e: -e.index)}
+        for rank, index in self._blocked.items():
+            if event := self._network.unmatched(rank, index):
+                awaited[rank] = event
+        unfinished = sorted(awaited.keys() - self._returned.keys())
+        return {rank: Wait(awaited[rank], matcher.missing(awaited[rank])) for rank in unfinished}
 
     def _explain(self) -> Error:
-        self._tell_all(WHERE)
-        self._listen(_GRACE_SECONDS, until=lambda: bool(self._gone))
+        self.tell_all(messages.WHERE)
+        self._listen(_GRACE_SECONDS, until=lambda: bool(self._gone) or self._is_settled())
         if self._gone:  # the other ranks' errors follow from that
             return self._death(self._gone[0])
         if self._failures:
+            if self._options.backend == "sim":  # no simulated rank fails because another did
+                self._failures.sort(key=lambda failure: failure.rank)
             return self._failures[0].as_error()
         waits = self._waits()
-        busy = [r for r in range(len(self._children)) if r not in self._results and r not in waits]
+        busy = [r for r in self._children if r not in self._returned and r not in waits]
         if not self._is_stuck() and (
             busy or not waits or self._watchdog.silence() < _GRACE_SECONDS
         ):
@@ -130,7 +232,12 @@ class _Team:
             stack = self._positions[rank].stack if rank in self._positions else ()
             others = f"Meanwhile:\n{wait_table(list(waits.values()))}" if waits else ""
             return self._watchdog.overrun(rank, stack, others)
-        return deadlock(list(waits.values()), self._results.keys(), self.traces)
+        return self._network.deadlock([wait.event for wait in waits.values()], self._returned)
+
+    def _is_settled(self) -> bool:
+        """Whether no simulated rank has anything more to say."""
+        quiet = {*self._returned, *self._waits(), *(failure.rank for failure in self._failures)}
+        return self._options.backend == "sim" and len(quiet) == len(self._children)
 
     def _is_in_communication(self, rank: int) -> bool:
         return rank in self._positions and self._positions[rank].in_communication
@@ -138,51 +245,95 @@ class _Team:
     def _death(self, rank: int) -> RankError:
         ending = self._children[rank].ending()
         lines = [f"Rank {rank}'s process {ending}."]
-        if self.traces[rank]:
-            last = self.traces[rank][-1]
+        if calls := self._network.traces[rank]:
+            last = calls[-1]
             lines.append(f"Its last call was {last.describe()}:\n  {last.location.with_source()}")
         if "SIGKILL" in ending:
             lines.append("The system does that to a process when memory runs out.")
         return RankError("\n".join(lines), rank)
 
-    def _tell_all(self, request: str) -> None:
-        for child in self._children:
-            child.tell(request)
-
     def _listen(self, seconds: float | None, until: Callable[[], bool]) -> None:
         deadline = time.monotonic() + (seconds or float("inf"))
         while not until() and (left := deadline - time.monotonic()) > 0:
-            living = {child: r for r, child in enumerate(self._children) if r not in self._gone}
-            for child in listen(list(living), min(left, 0.1)):
-                self._receive_pending(living[child])
+            self._poll(min(left, 0.1))
+
+    def _poll(self, seconds: float) -> None:
+        living = {child: rank for rank, child in self._children.items() if rank not in self._gone}
+        for child in listen(list(living), seconds):
+            self._receive_pending(living[child])
 
     def _receive_pending(self, rank: int) -> None:
-        channel = self._children[rank].channel
         for _ in range(1000):  # a rank that never pauses must not keep the deadline from being seen
             try:
-                if not channel.poll():
+                if rank not in self._children or not self._children[rank].channel.poll():
                     return
-                message = channel.recv()
+                message = self._children[rank].channel.recv()
             except (EOFError, OSError):
                 self._gone.append(rank)
                 return
             self._note(rank, message)
 
     def _note(self, rank: int, message: object) -> None:
-        # A script starts CUDA and NCCL itself. They have started once it is past its first call.
-        if isinstance(message, Started | bytes) or (isinstance(message, Event) and message.index):
-            self._starting.discard(rank)
-            if not self._starting:
-                self._watchdog.note_started()
         match message:
-            case Event():
+            case Posted(event, payload):
                 self._watchdog.note_progress()
-                self.traces[rank].append(message)
-                if matched := self._matcher.post(message):
-                    check_agreement(matched, self.traces)
-            case bytes():
-                self._results[rank] = message
+                self._blocked.pop(rank, None)
+                if (
+                    event.index > 0
+                ):  # a script has started CUDA and NCCL once it is past its first call
+                    self._note_started(rank)
+                with unobserved():
+                    self._answer(
+                        self._network.post(PendingCall(event, [t.open() for t in payload]))
+                    )
+            case Blocked(index, answers):
+                if answers == self._answers[rank] or self._options.backend != "sim":
+                    self._blocked[rank] = index
+            case NewGroup():
+                self._start(self._everyone)
+                self._network.creations.note(message)
+            case messages.JOINING:
+                self._start(self._everyone)
+            case messages.STARTED:
+                self._note_started(rank)
+            case messages.IMPORTING:
+                self._watchdog.note_progress()
+            case Returned():
+                self._start(self._everyone)
+                self._note_started(rank)
+                self._returned[rank] = message
+            case Spawn() if rank in self._leaders:
+                self._members, self._spawns[rank] = self._leaders, message
+                end_all([self._children.pop(r) for r in set(self._children) - set(self._leaders)])
+            case Prompt(text):
+                self._children[rank].tell(self._ask_keyboard(text))
             case Failure():
                 self._failures.append(message)
             case Position():
                 self._positions[rank] = message
+            case Error():
+                raise message
+
+    def _answer(self, calls: list[PendingCall]) -> None:
+        for call in calls:
+            event = call.event
+            if self._options.backend == "sim" or event.kind == "new_group":
+                result = None if call.result is None else PackedTensor.of(call.result)
+                self._children[event.rank].tell(Matched(event.index, result, call.source))
+                self._answers[event.rank] += 1
+                self._blocked.pop(event.rank, None)
+            elif self._blocked.get(event.rank) == event.index:
+                del self._blocked[event.rank]
+
+    def _note_started(self, rank: int) -> None:
+        self._starting.discard(rank)
+        if not self._starting:
+            self._watchdog.note_started()
+
+    def _ask_keyboard(self, prompt: str) -> Typed:
+        self._watchdog.limits = Timeouts()  # a person takes as long as they like
+        listen(list(self._children.values()), 0)  # what was printed comes before the prompt
+        try:
+            return Typed(input(prompt))
+        except EOFError:
+            return Typed(None)

@@ -10,8 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mplearn.errors import UsageError
-from mplearn.launch.backends import check_world_size, choose_backend
-from mplearn.launch.script_runner import check_script, execute_script
+from mplearn.launch.backends import MAX_PROCESSES, check_world_size, choose_backend, gpu_count
+from mplearn.launch.capacity import free_memory
+from mplearn.launch.changed_globals import changed_globals
+from mplearn.launch.children import start_server
+from mplearn.launch.script_runner import check_script, execute_module, execute_script
+from mplearn.launch.survey import Survey
 from mplearn.layout import Cluster
 from mplearn.simulator.options import RunOptions
 from mplearn.tracing.hazard_kinds import known_kinds
@@ -21,6 +25,7 @@ if TYPE_CHECKING:
     from mplearn.launch.result import Run
 
 DEFAULT_TIMEOUT = 60.0
+_BYTES_PER_PROCESS = 250 * 10**6  # about what a rank takes to import a framework
 
 
 def run(
@@ -36,6 +41,7 @@ def run(
     seed: int = 0,
     share_gpu: bool = False,
     trace: bool = True,
+    processes: bool | None = None,
 ) -> Run:
     """Call `fn(*args)` on `world_size` ranks, each with the default process group ready.
 
@@ -46,10 +52,13 @@ def run(
     timeout: seconds for the whole run, or None for no limit.
     nodes: pretend that the ranks lie on so many machines, which sets LOCAL_RANK.
     gpus: simulate GPUs and check every tensor's device: True for one a rank, or how many a node.
+        On the simulator and on gloo.
     measure: count FLOPs and memory, for `Run.usage` and `Run.timeline`. Simulator only.
     seed: rank r's random generators start from `seed + r`, on every backend.
     share_gpu: let NCCL ranks share GPUs. For correctness only: timings mean nothing.
     trace: False is for timing real ranks, and for long runs. Hangs then get no diagnosis.
+    processes: whether each simulated rank is a process or a thread. By default it is a process if
+        the function uses an installed package, or anything else that threads would share.
 
     Raises `DeadlockError`, `MismatchError` or `RankError` if the run fails.
     """
@@ -60,7 +69,13 @@ def run(
     cluster = _cluster(world_size, nodes, gpus, backend)
     limits, folders = Timeouts(timeout), _folders(fn)
     options = RunOptions(cluster, limits, backend, seed, measure, share_gpu, folders, trace=trace)
-    return _launch(fn, args, options)
+    survey = Survey.of_function(fn, folders)
+    for name in changed_globals(survey.uses):
+        _remark(
+            f"{name} differs from its module's file. Each rank imports that file anew, and so does "
+            "not see the change. Pass the value in args."
+        )
+    return _launch(fn, args, options, survey, processes)
 
 
 def run_script(
@@ -78,6 +93,8 @@ def run_script(
     share_gpu: bool = False,
     strict: bool = False,
     ignore: Sequence[str] = (),
+    module: bool = False,
+    processes: bool | None = None,
 ) -> Run:
     """Run a script that was written for torchrun, and which calls `init_process_group` itself.
 
@@ -86,22 +103,27 @@ def run_script(
 
     strict: raise an `Error` if there is a hazard for a backend that the script asked for.
     ignore: kinds of hazard to leave out of `Run.hazards`.
+    module: `script` is the name of a module, as after `python -m`.
     """
-    check_script(script, args)
+    check_script(script, args, module)
     ignore = known_kinds(ignore)
     cluster = _cluster(world_size, nodes, gpus, backend)
-    limits, folders = Timeouts(timeout, stall), [str(Path(script).resolve().parent), os.getcwd()]
+    limits = Timeouts(timeout, stall)
+    folders = [os.getcwd()] if module else [str(Path(script).resolve().parent), os.getcwd()]
     options = RunOptions(
         cluster, limits, backend, seed, measure, share_gpu, folders, own_group=True
     )
-    done = _launch(execute_script, (os.fspath(script), list(map(str, args))), options)
+    survey = Survey.of_script(os.fspath(script), module, folders)
+    program, arguments = execute_module if module else execute_script, list(map(str, args))
+    options = replace(options, may_spawn=survey.may_spawn)
+    done = _launch(program, (os.fspath(script), arguments), options, survey, processes)
     return done._judged(strict, ignore)
 
 
 def _cluster(world_size: int, nodes: int, gpus: bool | int, backend: str) -> Cluster:
     check_world_size(world_size, simulated=backend == "sim")
     cluster = Cluster(world_size, nodes)
-    if backend != "sim":  # real processes have the GPUs that the machine has
+    if backend not in ("sim", "gloo"):  # these have the GPUs that the machine has
         return cluster
     cluster = replace(
         cluster, gpus=cluster.ranks_per_node * gpus if isinstance(gpus, bool) else gpus
@@ -114,7 +136,13 @@ def _cluster(world_size: int, nodes: int, gpus: bool | int, backend: str) -> Clu
     return cluster
 
 
-def _launch(fn: Callable[..., Any], args: Sequence[Any], options: RunOptions) -> Run:
+def _launch(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    options: RunOptions,
+    survey: Survey,
+    processes: bool | None,
+) -> Run:
     cluster, measure = options.cluster, options.measure
     if not isinstance(options.seed, int) or not 0 <= options.seed < 2**31:
         raise UsageError(f"seed must be a whole number from 0 to 2**31 - 1, not {options.seed!r}.")
@@ -128,11 +156,38 @@ def _launch(fn: Callable[..., Any], args: Sequence[Any], options: RunOptions) ->
             "One machine's GPUs cannot pretend to be on several nodes. Use sim or gloo."
         )
     if remark:
-        print(f"mplearn: {remark}", file=sys.stderr)
+        _remark(remark)
+    in_processes = backend != "sim" or _needs_processes(processes, survey, options)
+    if in_processes:
+        start_server(["mplearn.launch.worker"])  # which imports torch while this process does
+    if backend == "gloo" and cluster.gpus and gpu_count():  # gloo can use the machine's own
+        options = replace(options, cluster=replace(cluster, gpus=0))
 
     from mplearn.launch.execution import execute  # only now, since torch takes seconds to import
 
-    return execute(fn, args, replace(options, backend=backend))
+    counts_memory = survey.may_ask_for_memory
+    options = replace(options, backend=backend, processes=in_processes, counts_memory=counts_memory)
+    return execute(fn, args, options)
+
+
+def _needs_processes(asked: bool | None, survey: Survey, options: RunOptions) -> bool:
+    ranks = options.cluster.world_size
+    if asked and ranks > MAX_PROCESSES:
+        raise UsageError(f"At most {MAX_PROCESSES} ranks can have a process each, not {ranks}.")
+    if asked is not None or survey.reason is None:
+        return bool(asked)
+    room = min(MAX_PROCESSES, max(2, free_memory() // _BYTES_PER_PROCESS))
+    if ranks > room:
+        _remark(
+            f"the program {survey.reason}, so each rank should be a process, but there is room for "
+            f"only {room}. These {ranks} ranks are threads, which share installed packages, so "
+            f"results may be wrong. Use at most {room} ranks."
+        )
+    return ranks <= room
+
+
+def _remark(text: str) -> None:
+    print(f"mplearn: {text}", file=sys.stderr)
 
 
 def _folders(fn: Callable[..., Any]) -> list[str]:

@@ -1,50 +1,74 @@
-"""Run a script on a rank, as `python script.py arguments...` would."""
+"""Run a script on a rank, as `python script.py arguments...` or `python -m module` would."""
 
+import contextlib
+import importlib.util
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from typing import Any
 
 from mplearn.errors import UsageError
-from mplearn.wording import count
 
 
-def check_script(script: str | os.PathLike[str], args: Sequence[object]) -> None:
-    if not Path(script).is_file():
+def check_script(
+    script: str | os.PathLike[str], args: Sequence[object], module: bool = False
+) -> None:
+    if module:
+        _check_module(os.fspath(script))
+    elif not Path(script).is_file():
         raise UsageError(f"There is no script {os.fspath(script)!r} here, in {os.getcwd()}.")
-    if Path(script).suffix == ".ipynb":
+    elif Path(script).suffix == ".ipynb":
         raise UsageError(f"{script} is a notebook. In a notebook, call mplearn.run on a function.")
     if not isinstance(args, tuple | list):
         raise UsageError(f"args must be a list, as in args=['--steps', 10], not {args!r:.60}.")
 
 
-def execute_script(script: str, arguments: list[str]) -> None:
-    import torch.multiprocessing
+def _check_module(name: str) -> None:
+    """Only its package is looked for: finding a submodule would run the package's code here."""
+    if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"-m takes a module's name, as in -m package.train, not {name!r}.")
+    package = name.partition(".")[0]
+    if not (PathFinder.find_spec(package, [os.getcwd()]) or importlib.util.find_spec(package)):
+        raise UsageError(f"There is no module {package!r} in {os.getcwd()}, and none is installed.")
 
-    main = sys.modules["__main__"]  # each rank has a new, empty one
-    main.__file__ = os.path.abspath(script)
+
+def execute_script(script: str, arguments: list[str]) -> None:
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    torch.multiprocessing.spawn = _spawn
-    code = compile(Path(script).read_bytes(), main.__file__, "exec", dont_inherit=True)
+    with may_exit():
+        run_main(os.path.abspath(script))
+
+
+def execute_module(name: str, arguments: list[str]) -> None:
+    sys.argv = ["-m", *arguments]
+    sys.path.insert(0, os.getcwd())
+    with may_exit():
+        spec = _find(name)
+        if spec.submodule_search_locations is not None:
+            spec = _find(f"{name}.__main__")
+        sys.argv[0] = f"{spec.origin}"
+        sys.modules["__main__"].__spec__ = spec
+        run_main(sys.argv[0], package=spec.parent)
+
+
+def run_main(file: str, name: str = "__main__", package: str | None = None) -> None:
+    """Unlike `runpy`, this leaves the globals in place, for threads and exit handlers."""
+    main = sys.modules["__main__"]  # each rank has a new, empty one
+    main.__file__, main.__name__, main.__package__ = file, name, package
+    exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
+
+
+@contextlib.contextmanager
+def may_exit() -> Iterator[None]:
     try:
-        exec(code, vars(main))
+        yield
     except SystemExit as stop:
         if stop.code not in (0, None):
             raise
 
 
-def _spawn(
-    fn: Callable[..., Any], args: tuple[Any, ...] = (), nprocs: int = 1, *_: Any, **__: Any
-) -> None:
-    """For a script that starts its own ranks. They are running already, so each takes its part."""
-    if nprocs != int(os.environ["LOCAL_WORLD_SIZE"]):
-        raise ValueError(
-            f"The script spawns {nprocs} processes, but a node has "
-            f"{count(int(os.environ['LOCAL_WORLD_SIZE']), 'rank')} here. Run it with -n {nprocs}."
-        )
-    local_rank = int(os.environ["RANK"]) % nprocs  # LOCAL_RANK repeats where ranks share GPUs
-    fn(local_rank, *args)
-    if local_rank != 0:
-        sys.exit(0)  # what follows `spawn` is for the parent alone
+def _find(name: str) -> ModuleSpec:
+    if spec := importlib.util.find_spec(name):
+        return spec
+    raise ModuleNotFoundError(f"No module named {name!r}")

@@ -18,7 +18,7 @@ from mplearn.launch.backends import (
     start_group,
 )
 from mplearn.layout import Cluster
-from mplearn.simulator.simulation import is_simulated
+from mplearn.simulator.rank import is_simulated
 from mplearn.wording import count
 
 

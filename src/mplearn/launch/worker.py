@@ -1,12 +1,15 @@
-"""What one rank does in a real process. It reports each call to its owner before making it."""
+"""What one rank does in a process of its own. It reports each call to its owner before making it."""
 
 from __future__ import annotations
 
 import atexit
+import builtins
 import contextlib
+import functools
 import gc
 import io
 import itertools
+import multiprocessing.util
 import os
 import random
 import sys
@@ -16,40 +19,35 @@ from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from types import ModuleType
+from typing import Any
 
 import numpy.random
 import torch
 import torch.distributed as dist
 
-from mplearn.launch import serialization
+from mplearn.launch import messages, serialization, spawning
 from mplearn.launch.backends import START_UP_SECONDS, allow_shared_gpus, start_group, warm_up_gpu
-from mplearn.launch.family import await_the_end
+from mplearn.launch.messages import Posted, Returned
+from mplearn.launch.over_gloo import GlooTransport
+from mplearn.launch.owner import Owner
+from mplearn.simulator.hooks import communicating, rank_hooks
+from mplearn.simulator.isolation import TORCH_VARIABLES
+from mplearn.simulator.network import Leftovers
 from mplearn.simulator.options import RunOptions
-from mplearn.torch_internals.groups import meeting_in
+from mplearn.simulator.process_calls import RankDebugger
+from mplearn.simulator.rank import SimulatedRank
+from mplearn.torch_internals.groups import SimulatedGroup, meeting_in
 from mplearn.torch_internals.operators import Request, intercept
+from mplearn.torch_internals.patching import patched
 from mplearn.torch_internals.timeouts import default_timeout
+from mplearn.tracing import Hazard
 from mplearn.tracing.failures import Failure
-from mplearn.tracing.locations import Location, own_lines, walk
 from mplearn.tracing.recorder import Recorder
-
-WHERE, FINISH = "where", "finish"  # what the owner can ask
-
-
-@dataclass(frozen=True)
-class Position:
-    """The answer to WHERE."""
-
-    stack: tuple[Location, ...]
-    in_communication: bool
-
-
-class Started:
-    """The rank's group is ready, so the run's time limits can begin."""
 
 
 @dataclass(frozen=True)
 class RankTask:
-    """Sends its owner `Event`s, then the pickled result (`bytes`) or a `Failure`."""
+    """Ends by sending its owner `Returned` or a `Failure`."""
 
     pickled: bytes
     rank: int
@@ -58,67 +56,128 @@ class RankTask:
     default_dtype: torch.dtype
 
     def __call__(self, channel: Connection) -> None:
-        owner = _Owner(channel)
-        recorder = Recorder(self.rank)
+        owner = Owner(channel)
+        with contextlib.ExitStack() as hooks:  # exit handlers need them too
+            try:
+                owner.tell(_RankProcess(self, owner).run(hooks))
+            except BaseException as error:
+                owner.tell(Failure.of(self.rank, error))
+            # Leaving now would break the other ranks' connections, and bury the cause in their errors.
+            owner.may_finish.wait()
+            _finish_as_python_would()
+            if dist.is_initialized():
+                dist.destroy_process_group()
 
-        def report(requests: list[Request]) -> None:
-            if self.options.backend == "nccl" and not recorder.events:
-                _insist_on_nccl()
+
+class _RankProcess:
+    def __init__(self, task: RankTask, owner: Owner) -> None:
+        options = task.options
+        self._task, self._options, self._owner = task, options, owner
+        self._process, self._worlds = os.getpid(), itertools.count()
+        self._hazards: list[Hazard] = []
+        self._simulated: SimulatedRank | None = None
+        if options.backend == "sim" or options.cluster.gpus:
+            transport = owner if options.backend == "sim" else GlooTransport(owner)
+            self._simulated = SimulatedRank(task.rank, options, transport, self._hazards.append)
+        self._recorder = self._simulated.recorder if self._simulated else Recorder(task.rank)
+        self._recording = threading.Lock()
+
+    def run(self, hooks: contextlib.ExitStack) -> Returned:
+        self._prepare()
+        rank = self._simulated
+        for hook in self._simulating(rank) if rank else self._on_real_devices():
+            hooks.enter_context(hook)
+        if self._options.own_group:
+            hooks.enter_context(
+                spawning.spawned_by(self._owner, self._options, self._hazards.append)
+            )
+        else:
+            self._owner.tell(messages.STARTED)
+        meter = rank.meter if rank else None
+        with rank.running_program() if rank else contextlib.nullcontext():
+            result = serialization.call(self._task.pickled)
+            threading._shutdown()  # type: ignore[attr-defined]  # Python waits for the program's threads
+            if self._options.backend == "sim":  # where a handler's calls still get their answers
+                atexit._run_exitfuncs()
+        if self._options.backend == "nccl" and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        leftovers = rank.leftovers() if rank else Leftovers([], [])
+        return Returned(result, self._hazards, leftovers, meter.usage() if meter else None)
+
+    def _prepare(self) -> None:
+        task = self._task
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+        builtins.input = self._owner.input
+        RankDebugger.install(task.rank)
+        torch.set_default_dtype(task.default_dtype)
+        for seed in (torch.manual_seed, random.seed, numpy.random.seed):
+            seed(self._options.seed + task.rank)
+
+    def _on_real_devices(self) -> Iterator[contextlib.AbstractContextManager[Any]]:
+        options, size = self._options, self._options.cluster.world_size
+        if not options.own_group:
+            group = {"store": self._new_store(), "rank": self._task.rank, "world_size": size}
+            start_group(options.backend, self._task.rank, size, **group, timeout=self._timeout())
+            if options.backend == "nccl":
+                warm_up_gpu()
+        elif options.backend == "nccl":
+            allow_shared_gpus(size)
+        if options.trace:
+            yield intercept(self._report)
+        yield meeting_in(lambda address: self._new_store())
+        yield default_timeout(self._timeout())
+        # Backward on this thread, so that its calls are traced to the line that started it.
+        yield torch.autograd.set_multithreading_enabled(False)
+
+    def _simulating(self, rank: SimulatedRank) -> Iterator[contextlib.AbstractContextManager[Any]]:
+        def current() -> SimulatedRank | None:
+            return rank if os.getpid() == self._process else None  # a data loader's worker is none
+
+        def start_call(requests: list[Request]) -> dist.Work | None:
+            if isinstance(requests[0].group, SimulatedGroup):
+                return communicating(current).start(requests)
+            self._report(requests)
+            return None
+
+        def start_thread(thread: threading.Thread) -> None:
+            if current():
+                thread.run = rank.on_this_thread()(thread.run)  # type: ignore[method-assign]
+            real_start(thread)
+
+        real_start = threading.Thread.start
+        os.environ.update(TORCH_VARIABLES)
+        yield intercept(start_call)
+        yield from rank_hooks(current, self._options, self._new_store)
+        yield default_timeout(self._timeout())
+        yield patched(threading.Thread, "start", functools.wraps(real_start)(start_thread))
+        if not self._options.own_group:
+            rank.start_default_group(self._new_store())
+        yield rank.on_this_thread()
+
+    def _report(self, requests: list[Request]) -> None:
+        """Tell the owner of calls that the backend carries out."""
+        with self._recording:
             for request in requests:
-                owner.tell(recorder.record(request))
-
-        try:
-            stores = self._stores()
-            self._prepare(stores)
-            if not self.options.own_group:
-                owner.tell(Started())
-            # Backward on this thread, so that its calls are traced to the line that started it.
-            with (
-                intercept(report) if self.options.trace else contextlib.nullcontext(),
-                meeting_in(stores.__next__),
-                default_timeout(self._timeout()),
-                torch.autograd.set_multithreading_enabled(False),
-            ):
-                result = serialization.call(self.pickled)
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            owner.tell(result)
-        except BaseException as error:
-            owner.tell(Failure.of(self.rank, error))
-        # Leaving now would break the other ranks' connections, and bury the cause in their errors.
-        owner.may_finish.wait()
-        _finish_as_python_would()
-        if dist.is_initialized():
-            dist.destroy_process_group()
+                event = self._recorder.record(request)
+                if self._options.backend == "nccl" and event.index == 0:
+                    _insist_on_nccl()
+                self._owner.tell(Posted(event))
 
     def _timeout(self) -> timedelta:
         """A group's. It is later than the owner's, whose error says more than torch's."""
-        return timedelta(seconds=(self.options.limits.timeout or 1800) + START_UP_SECONDS + 30)
+        return timedelta(seconds=(self._options.limits.timeout or 1800) + START_UP_SECONDS + 30)
 
-    def _stores(self) -> Iterator[dist.Store]:
-        """A new one for each `init_process_group`, since a script may start afresh."""
-        for number in itertools.count():
-            yield dist.FileStore(os.path.join(self.folder, str(number)), -1)
-
-    def _prepare(self, stores: Iterator[dist.Store]) -> None:
-        sys.modules["__main__"] = ModuleType("__main__")
-        torch.set_default_dtype(self.default_dtype)
-        for seed in (torch.manual_seed, random.seed, numpy.random.seed):
-            seed(self.options.seed + self.rank)
-        size = self.options.cluster.world_size
-        if not self.options.own_group:
-            group = {"store": next(stores), "rank": self.rank, "world_size": size}
-            start_group(self.options.backend, self.rank, size, **group, timeout=self._timeout())
-            if self.options.backend == "nccl":
-                warm_up_gpu()
-        elif self.options.backend == "nccl":
-            allow_shared_gpus(size)
+    def _new_store(self) -> dist.Store:
+        """One for each `init_process_group`, since a script may start afresh."""
+        self._owner.tell(messages.JOINING)
+        return dist.FileStore(os.path.join(self._task.folder, str(next(self._worlds))), -1)
 
 
 def _finish_as_python_would() -> None:
     """A fork leaves by `os._exit`, which would skip exit handlers and lose what files buffer."""
     atexit._run_exitfuncs()
     vars(sys.modules["__main__"]).clear()  # which closes most of a script's files
+    multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # semaphores outlive a process
     for each in gc.get_objects():  # few, since the fork server's are frozen
         if issubclass(type(each), io.IOBase):
             with contextlib.suppress(Exception):  # closed already
@@ -128,33 +187,3 @@ def _finish_as_python_would() -> None:
 def _insist_on_nccl() -> None:
     if dist.get_backend() == "gloo":
         raise RuntimeError("NCCL was asked for, but the script starts gloo. Use the backend gloo.")
-
-
-class _Owner:
-    """The channel, with a thread that answers the owner while the rank is busy or stuck."""
-
-    def __init__(self, channel: Connection) -> None:
-        self.may_finish = threading.Event()
-        self._channel = channel
-        self._sending = threading.Lock()
-        self._rank_thread = threading.get_ident()
-        threading.Thread(target=self._answer, daemon=True).start()
-
-    def tell(self, message: object) -> None:
-        with self._sending:
-            self._channel.send(message)
-
-    def _answer(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
-            while True:
-                if self._channel.recv() == FINISH:
-                    self.may_finish.set()
-                else:
-                    self.tell(self._position())
-        await_the_end()
-
-    def _position(self) -> Position:
-        frames = walk(sys._current_frames()[self._rank_thread])
-        stack = own_lines(frames)
-        in_c10d = any(f.f_code.co_filename.endswith("distributed_c10d.py") for f in frames)
-        return Position(stack, in_c10d)

@@ -6,11 +6,10 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
-from mplearn.errors import MismatchError
+from mplearn.errors import DeadlockError, MismatchError
 from mplearn.layout import Cluster
-from mplearn.simulator.network import Network
-from mplearn.simulator.scheduler import Scheduler
 from mplearn.torch_internals.groups import asked_backends
 from mplearn.tracing.diagnosis import call_rows
 from mplearn.tracing.events import Event
@@ -24,36 +23,60 @@ _FIX = (
 )
 
 
+class NewGroup(NamedTuple):
+    """One rank's `new_group` or `init_process_group`."""
+
+    event: Event
+    claimed_rank: int
+    size: int
+    address: str | None  # where the ranks of a new world meet, if the program says so
+
+    @classmethod
+    def asked_for(
+        cls,
+        rank: int,
+        world_size: int,
+        name: str,
+        members: tuple[int, ...],
+        claimed_rank: int,
+        size: int,
+        address: str | None,
+    ) -> NewGroup:
+        call = "new_group" if members else "init_process_group"
+        group, name = (members, name) if members else (tuple(range(world_size)), "0")
+        event = Event(rank, -1, "new_group", call, group, name, own_lines(walk(sys._getframe())))
+        if members:
+            event = replace(event, backend=asked_backends()[1])
+        return cls(event, claimed_rank, size, address)
+
+
 class GroupCreations:
     """torch names a group by counting the rank's `new_group` calls, and members meet by name."""
 
-    def __init__(
-        self, scheduler: Scheduler, network: Network, cluster: Cluster, own_group: bool
-    ) -> None:
-        self._scheduler, self._network, self._cluster = scheduler, network, cluster
-        self._own_group, self._everyone = own_group, tuple(range(cluster.world_size))
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
         self._creations: defaultdict[tuple[int, str], dict[int, Event]] = defaultdict(dict)
         self._worlds_started = Counter[int]()  # by rank. Each new world counts its groups afresh
+        self._first_to_join: dict[int, NewGroup] = {}  # by world
 
-    def note(self, name: str, members: tuple[int, ...], claimed_rank: int, size: int) -> None:
-        """Hear of a new group. No `members` means a new default group."""
-        rank = self._network.running_rank()
-        if not members:
-            self._worlds_started[rank] += 1
-            if self._own_group:
-                self._start_world(rank, claimed_rank, size)
+    def note(self, group: NewGroup) -> None:
+        """Raises an `Error` if it contradicts another rank's."""
+        event = group.event
+        if event.call == "init_process_group":
+            self._worlds_started[event.rank] += 1
+            self._check_identity(group)
+            first = self._first_to_join.setdefault(self._worlds_started[event.rank], group)
+            if first.address and group.address and first.address != group.address:
+                raise _never_meet(sorted([first, group], key=lambda each: each.event.rank))
             return
-        event = replace(_creation(rank, "new_group", members, name), backend=asked_backends()[1])
-        by_rank = self._creations[self._worlds_started[rank], name]
-        by_rank[rank] = event
-        if members != next(iter(by_rank.values())).group:
-            self._scheduler.fail(_disagreement(name, list(by_rank.values())))
-        if rank in members:
-            self._network.meet(event)
+        by_rank = self._creations[self._worlds_started[event.rank], event.group_name]
+        by_rank[event.rank] = event
+        if event.group != next(iter(by_rank.values())).group:
+            raise _disagreement(event.group_name, [by_rank[rank] for rank in sorted(by_rank)])
 
-    def _start_world(self, rank: int, claimed_rank: int, size: int) -> None:
-        cluster = self._cluster
-        event = _creation(rank, "init_process_group", self._everyone, "0")
+    def _check_identity(self, group: NewGroup) -> None:
+        cluster, (event, claimed_rank, size, _) = self._cluster, group
+        rank = event.rank
         if size != cluster.world_size:
             message = (
                 f"The script starts a world of {count(size, 'rank')}, but this run has "
@@ -69,12 +92,11 @@ class GroupCreations:
             if claimed_rank == cluster.local_rank(rank):
                 fix = f"That is its LOCAL_RANK, which starts from 0 on every node. {fix}"
         else:
-            self._network.meet(event)
             return
         text = str(
             Hazard.at(event, "error", message, "gloo and NCCL, with a hang or an error", fix)
         )
-        self._scheduler.fail(MismatchError(text, (rank,), cause))
+        raise MismatchError(text, (rank,), cause)
 
     def hazards(self) -> Iterator[Hazard]:
         for (_, name), by_rank in self._creations.items():
@@ -86,8 +108,16 @@ class GroupCreations:
                     yield Hazard.at(event, "group_creation", message, "NCCL, which can hang", _FIX)
 
 
-def _creation(rank: int, call: str, members: tuple[int, ...], name: str) -> Event:
-    return Event(rank, -1, "new_group", call, members, name, own_lines(walk(sys._getframe())))
+def _never_meet(groups: list[NewGroup]) -> DeadlockError:
+    address = {group.event.rank: group.address for group in groups}
+    rows = call_rows([g.event for g in groups], lambda event: f"waits at {address[event.rank]}")
+    text = (
+        f"The ranks wait for one another at different addresses, so they never meet.\n{table(rows)}\n"
+        "Fails on: gloo and NCCL, with a hang in init_process_group.\n"
+        "Fix: Choose MASTER_PORT or `init_method` once, before the ranks start, and give the same "
+        "one to every rank."
+    )
+    return DeadlockError(paragraph(text), cause="different_addresses")
 
 
 def _disagreement(name: str, events: list[Event]) -> MismatchError:

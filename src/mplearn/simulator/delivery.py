@@ -37,22 +37,22 @@ def results(events: Sequence[Event], inputs: Sequence[list[Tensor]]) -> list[Ten
     if first.kind in ("barrier", "new_group"):
         return [None for _ in members]
     if first.kind == "send":
-        return [None, _joined(inputs[0])]
+        return [None, joined(inputs[0])]
     root = 0 if first.root is None else first.group.index(first.root)
     match first.kind:
         case "broadcast":
-            return [None if member == root else _joined(inputs[root]) for member in members]
+            return [None if member == root else joined(inputs[root]) for member in members]
         case "scatter":
-            return list(_cut(events[root], _joined(inputs[root])))
+            return list(cut(events[root], joined(inputs[root])))
         case "all_to_all":
-            pieces = [_cut(event, _joined(tensors)) for event, tensors in zip(events, inputs)]
+            pieces = [cut(event, joined(tensors)) for event, tensors in zip(events, inputs)]
             return [torch.cat(received) for received in zip(*pieces)]
         case "all_gather" | "gather":
-            whole = _joined([tensors[0] for tensors in inputs])
+            whole = joined([tensors[0] for tensors in inputs])
         case _:
-            whole = _reduce(first.op, [_joined(tensors) for tensors in inputs])
+            whole = _reduce(first.op, [joined(tensors) for tensors in inputs])
     if first.kind == "reduce_scatter":
-        return list(_cut(first, whole))
+        return list(cut(first, whole))
     return [whole if first.root is None or member == root else None for member in members]
 
 
@@ -63,11 +63,11 @@ def fill(buffers: Sequence[Tensor], values: Tensor) -> None:
         buffer.data.copy_(piece.view(buffer.shape))
 
 
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
+def joined(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0].view(-1) if len(tensors) == 1 else torch.cat([t.view(-1) for t in tensors])
 
 
-def _cut(event: Event, values: Tensor) -> Sequence[Tensor]:
+def cut(event: Event, values: Tensor) -> Sequence[Tensor]:
     return values.split([math.prod(event.piece_for(to)) for to in range(len(event.group))])
 
 
@@ -76,6 +76,8 @@ def _reduce(op: str | None, terms: list[Tensor]) -> Tensor:
     if dtype.is_floating_point and dtype.itemsize == 1:  # a CPU cannot add 8-bit floats
         return _reduce(op, [term.float() for term in terms]).to(dtype)
     total = functools.reduce(_COMBINE[op], terms)
-    if op != "avg":
-        return total
-    return total.div(len(terms), rounding_mode=None if dtype.is_floating_point else "trunc")
+    return average(total, len(terms)) if op == "avg" else total
+
+
+def average(total: Tensor, terms: int) -> Tensor:
+    return total.div(terms, rounding_mode=None if total.is_floating_point() else "trunc")

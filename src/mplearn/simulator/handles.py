@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mplearn.simulator.network import Network, PendingCall
-from mplearn.simulator.observer import RankObserver
-from mplearn.simulator.scheduler import Scheduler
+from mplearn.simulator.network import PendingCall
 from mplearn.torch_internals.operators import at_end_of_backward, in_backward
 from mplearn.tracing.hazards import Hazard
 
@@ -23,8 +21,7 @@ class Handle(dist.Work):
 
     def __init__(self, table: HandleTable, calls: list[PendingCall]) -> None:
         super().__init__()
-        self.calls = calls
-        self._table, self._network = table, table.network
+        self.calls, self._table = calls, table
         self._waited = False
         self.future: torch.futures.Future[list[Tensor]] | None = None
         self._results: list[Tensor] | None = [t for call in calls for t in call.outputs]
@@ -35,7 +32,7 @@ class Handle(dist.Work):
             message = f"The handle of this {event.call} is waited on twice."
             fails_on = "gloo, where the second wait hangs"
             fix = "Wait on each handle exactly once."
-            self._network.report(Hazard.at(event, "waited_twice", message, fails_on, fix))
+            self._table.report(Hazard.at(event, "waited_twice", message, fails_on, fix))
         self._waited = True
         self._table.release(self)
         self.finish(on_host=bool(timeout))
@@ -43,8 +40,7 @@ class Handle(dist.Work):
 
     def finish(self, on_host: bool = False) -> None:
         for call in self.calls:
-            self._network.wait_for(call)
-            self._table.observers[call.event.rank].finished(call.event, on_host)
+            self._table.wait_for(call, on_host)
         future, results = self.future, self._results
         self.future = None
         if self.calls[0].event.by_torch:
@@ -53,8 +49,9 @@ class Handle(dist.Work):
             future.set_result(results or [])
 
     def is_completed(self) -> bool:
-        if not self.is_matched():
-            self._network.let_others_run()
+        for call in self.calls:
+            if not call.matched:
+                self._table.poll(call)
         if self.is_matched():
             self.finish(on_host=True)
         return self.is_matched()
@@ -70,7 +67,7 @@ class Handle(dist.Work):
             message = f"The handle of this {event.call} is asked for a future."
             fails_on = "gloo, which has none for it"
             fix = "Keep the handle, and call `.wait()` on it."
-            self._network.report(Hazard.at(event, "unsupported", message, fails_on, fix))
+            self._table.report(Hazard.at(event, "unsupported", message, fails_on, fix))
         future = self.future = torch.futures.Future()
         if self.calls[0].delivered:
             self.finish()
@@ -91,39 +88,42 @@ class Handle(dist.Work):
 
 
 class HandleTable:
-    """The handles of one simulation that are still needed."""
+    """One rank's handles that are still needed."""
 
     def __init__(
-        self, network: Network, scheduler: Scheduler, observers: Sequence[RankObserver]
+        self,
+        wait_for: Callable[[PendingCall, bool], None],
+        poll: Callable[[PendingCall], None],
+        report: Callable[[Hazard], None],
     ) -> None:
-        self.network, self._scheduler, self.observers = network, scheduler, observers
-        self._promised: defaultdict[int, list[Handle]] = defaultdict(list)  # by rank
+        self.wait_for, self.poll, self.report = wait_for, poll, report
+        self._promised: list[Handle] = []
         # C++ holds a handle without keeping its Python half alive. A program's own call needs that
         # only until the handle reaches it, but DDP and DTensor keep theirs in C++ for good.
-        self._kept: dict[object, Handle] = {}
+        self._kept_by_torch: list[Handle] = []
+        self._newest: dict[int, Handle] = {}  # by thread
 
-    def new(self, calls: list[PendingCall]) -> Handle:
-        handle, event = Handle(self, calls), calls[0].event
-        self._kept[(event.rank, event.index) if event.by_torch else event.rank] = handle
+    def keep(self, handle: Handle) -> Handle:
+        if handle.calls[0].event.by_torch:
+            self._kept_by_torch.append(handle)
+        else:
+            self._newest[threading.get_ident()] = handle
         return handle
 
     def release(self, handle: Handle) -> None:
         """The program has got its handle, so the handle and its buffers live no longer than that."""
-        rank = handle.calls[0].event.rank
-        if self._kept.get(rank) is handle:
-            del self._kept[rank]
+        if self._newest.get(threading.get_ident()) is handle:
+            del self._newest[threading.get_ident()]
 
     def promise(self, handle: Handle) -> None:
         """Note a handle whose future is in use. It is finished when that future is needed."""
-        self._promised[self.network.running_rank()].append(handle)
+        self._promised.append(handle)
         if in_backward():  # DDP waits in C++, in a callback that it queues after this one
             at_end_of_backward(lambda: self._keep_promises(since=handle))
 
     def settle(self, future: torch.futures.Future[Any]) -> None:
         """Finish the calls that a future stands for. For a derived one, that may be any of them."""
-        if not self._scheduler.is_rank_thread():
-            return
-        promised = self._promised[self._scheduler.holder]
+        promised = self._promised
         while promised and not future.done():
             handle = next((h for h in promised if h.future is future), promised[0])
             promised.remove(handle)
@@ -131,11 +131,12 @@ class HandleTable:
 
     def _keep_promises(self, since: Handle) -> None:
         """That one and the later ones, among them those that their callbacks make."""
-        promised = self._promised[self.network.running_rank()]
+        promised = self._promised
         start = promised.index(since) if since in promised else len(promised)
         while len(promised) > start:
             promised.pop(start).finish()
 
     def close(self) -> None:
-        self._kept.clear()
-        self._promised.clear()
+        for held in (self._promised, self._kept_by_torch, self._newest):
+            held.clear()
+        del self.wait_for  # it leads back here

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed.nn  # now, since its functions keep the default group of the time
 
 from mplearn.layout import Cluster
 from mplearn.simulator import generators
@@ -20,7 +21,7 @@ from mplearn.simulator.modules import LocalModules
 from mplearn.torch_internals import function_modes, gpu_paths, groups, meshes
 from mplearn.tracing.output import LabelledOutput
 
-_TORCH_VARIABLES = {
+TORCH_VARIABLES = {
     "TORCHDYNAMO_DISABLE": "1",  # a compiled function would hide its calls
     "TORCH_FR_BUFFER_SIZE": "0",  # the flight recorder is one for the process, and would complain
 }
@@ -85,7 +86,7 @@ def isolated_ranks(cluster: Cluster, folders: Sequence[str], seed: int) -> Itera
         return outputs[-1]
 
     def variables(rank: int, host: dict[bytes, bytes]) -> dict[bytes, bytes]:
-        added = cluster.environment(rank) | _TORCH_VARIABLES
+        added = cluster.environment(rank) | TORCH_VARIABLES
         return host | {name.encode(): value.encode() for name, value in added.items()}
 
     def copied(rank: int, host: list[Any]) -> list[Any]:
@@ -106,12 +107,13 @@ def isolated_ranks(cluster: Cluster, folders: Sequence[str], seed: int) -> Itera
         Attribute(vars(builtins), "print"),  # scripts replace it to silence all ranks but one
         Attribute(vars(warnings), "filters", copied),
         Attribute(vars(logging.root), "handlers", copied),
-        Attribute(vars(torch.multiprocessing), "spawn"),  # replaced for scripts
+        Attribute(vars(logging.root.manager), "loggerDict", lambda _, host: dict(host)),
     ]
     slots = [
         Slot(modules.take_out, modules.put_in, lambda *_: modules.fresh()),
+        Slot(_folder, _change_folder),
+        Slot(gpu_paths.switches, gpu_paths.set_switches),
         Slot(torch.get_default_dtype, torch.set_default_dtype),
-        Slot(gpu_paths.attention_kernels, gpu_paths.set_attention_kernels),
         Slot(meshes.loss_parallel_is_on, meshes.set_loss_parallel),
         Slot(lambda: logging.root.level, _set_log_level),
         Slot(
@@ -132,6 +134,19 @@ def isolated_ranks(cluster: Cluster, folders: Sequence[str], seed: int) -> Itera
             isolation.switch(None)
             for output in outputs:
                 output.finish()
+
+
+def _folder() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # it has been removed
+        return None
+
+
+def _change_folder(folder: str | None) -> None:
+    if folder and folder != _folder():
+        with contextlib.suppress(FileNotFoundError):
+            os.chdir(folder)
 
 
 def _set_log_level(level: int) -> None:

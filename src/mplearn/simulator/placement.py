@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
@@ -23,10 +24,30 @@ def on_simulated_gpu(tensors: list[Tensor]) -> bool:
     return Label(None) not in map(label_of, tensors)
 
 
+class GpuUse(NamedTuple):
+    """A rank's first NCCL call on a GPU."""
+
+    place: tuple[int, Label]  # the node, and its GPU
+    rank: int
+    call: str
+    location: Location
+
+
+def shared_gpus(uses: Iterable[GpuUse]) -> Iterator[Hazard]:
+    first_users: dict[tuple[int, Label], int] = {}
+    for (node, gpu), rank, call, location in uses:
+        if (other := first_users.setdefault((node, gpu), rank)) != rank:
+            message = f"This {call} uses {gpu}, and so does rank {other} on the same node."
+            fails_on = 'NCCL, with "Duplicate GPU detected"'
+            yield Hazard("device", (rank,), location, message + gpu.origin(), fails_on, _SET_DEVICE)
+
+
 class Placement:
+    """One rank's."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._users: dict[tuple[int, int], int] = {}  # the NCCL rank on each node's each GPU
+        self.uses: dict[Label, GpuUse] = {}
 
     def hazards(
         self,
@@ -44,6 +65,9 @@ class Placement:
             if problem := self._problem(devices, backend, call, label):
                 message, fails_on, fix = problem
                 yield Hazard("device", (rank,), location, message + label.origin(), fails_on, fix)
+            elif label.gpu is not None and backend != "gloo" and label not in self.uses:
+                place = self._cluster.node_of(rank), label
+                self.uses[label] = GpuUse(place, rank, call, location)
 
     def _problem(
         self, devices: Devices, backend: str, call: str, label: Label
@@ -63,10 +87,4 @@ class Placement:
             mine = Label(devices.chosen)
             message = f"This {call} gets a tensor on {label}, but the rank's GPU is {mine}."
             return message, "NCCL, which raises or hangs", _SET_DEVICE
-        user = self._users.setdefault(
-            (self._cluster.node_of(devices.rank), label.gpu), devices.rank
-        )
-        if user != devices.rank:
-            message = f"This {call} uses {label}, and so does rank {user} on the same node."
-            return message, 'NCCL, with "Duplicate GPU detected"', _SET_DEVICE
         return None

@@ -77,15 +77,20 @@ class ProcessCalls:
     def _breakpoint(self, *args: Any, **kwargs: Any) -> None:
         if os.environ.get("PYTHONBREAKPOINT") != "0":
             self._scheduler.watchdog.limits = Timeouts()  # a person takes as long as they like
-            _RankDebugger(self._scheduler.holder).set_trace(sys._getframe(2))
+            RankDebugger(self._scheduler.holder).set_trace(sys._getframe(2))
 
 
 def _exit(status: int) -> NoReturn:
     raise SystemExit(status)  # the real one would end every rank, and the notebook with them
 
 
-class _RankDebugger(pdb.Pdb):
-    """The other ranks stand still meanwhile, so the keyboard is this rank's alone."""
+class RankDebugger(pdb.Pdb):
+    """Its prompt names the rank."""
+
+    @classmethod
+    def install(cls, rank: int) -> None:
+        """For a rank that has the process to itself. `breakpoint` calls `pdb.set_trace`."""
+        pdb.set_trace = lambda **_: cls(rank).set_trace(sys._getframe(1))  # type: ignore[assignment]
 
     def __init__(self, rank: int) -> None:
         self._terminal = sys.stdout.target if isinstance(sys.stdout, LabelledOutput) else sys.stdout

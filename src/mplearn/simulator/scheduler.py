@@ -13,6 +13,7 @@ import functools
 import heapq
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import NoReturn
@@ -71,8 +72,11 @@ class Scheduler:
                 for thread in self._threads:
                     thread.start()
             self._give_baton(0)
+            modules = len(sys.modules)
             while not self._ended.wait(0.05):
                 rank = self.holder
+                if modules < (modules := len(sys.modules)):  # an import is no stall, however slow
+                    self.watchdog.note_progress()
                 if interrupted():
                     interrupt = KeyboardInterrupt()
                     stack = format_stack(thread_lines(self._threads[rank].ident))

@@ -1,59 +1,43 @@
-"""One simulated run, from set-up to tear-down."""
+"""One simulated run whose ranks are threads, from set-up to tear-down."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from mplearn.errors import UsageError
-from mplearn.performance.meter import Meter
-from mplearn.simulator.batches import watched_batches
-from mplearn.simulator.buffers import Buffers
-from mplearn.simulator.creation import GroupCreations
-from mplearn.simulator.cuda import simulated_cuda
-from mplearn.simulator.devices import Devices, here
-from mplearn.simulator.handles import Handle, HandleTable
+from mplearn.errors import DeadlockError, Error
+from mplearn.performance.usage import Usage
+from mplearn.simulator.creation import NewGroup
+from mplearn.simulator.hooks import communicating, rank_hooks
 from mplearn.simulator.isolation import Isolation, isolated_ranks
-from mplearn.simulator.network import Network
-from mplearn.simulator.observer import RankObserver
+from mplearn.simulator.network import Network, PendingCall
 from mplearn.simulator.options import RunOptions
-from mplearn.simulator.placement import Placement
 from mplearn.simulator.process_calls import ProcessCalls
-from mplearn.simulator.scheduler import Scheduler, deferred_interrupt
-from mplearn.torch_internals import function_modes, gpu_paths, groups, meshes
-from mplearn.torch_internals.operators import Request, intercept, unobserved
+from mplearn.simulator.rank import SimulatedRank
+from mplearn.simulator.scheduler import Scheduler, Stopped, deferred_interrupt
+from mplearn.simulator.sharing import sharing_noticed
+from mplearn.torch_internals import gpu_paths, groups, meshes
+from mplearn.torch_internals.operators import intercept
 from mplearn.tracing import Hazard, Trace
-from mplearn.tracing.locations import UNKNOWN
-
-_Outcome = tuple[list[Any], Trace, list[Hazard]]
 
 _one_at_a_time = threading.Lock()  # a simulation swaps state that belongs to the whole process
-_this_thread = threading.local()
 
 
-def is_simulated() -> bool:
-    """Whether the caller is a simulated rank."""
-    return getattr(_this_thread, "is_rank", False)
+class RawRun(NamedTuple):
+    results: list[Any]
+    trace: Trace
+    hazards: list[Hazard]
+    usage: list[Usage]  # empty unless the run is measured
 
 
-def separate_gpu_rng() -> None:
-    """If the caller is a rank with simulated GPUs, give them an RNG state of their own."""
-    if devices := getattr(_this_thread, "devices", None):
-        devices.rng.separate()
-
-
-def simulate(
-    program: Callable[[], Any], options: RunOptions, meters: Sequence[Meter] = ()
-) -> _Outcome:
+def simulate(program: Callable[[], Any], options: RunOptions) -> RawRun:
     """Run `program()` on every rank, each as if in a new process."""
-    if is_simulated():
-        raise UsageError("A rank cannot start a simulation of its own. Call it outside the ranks.")
     with (
         _one_at_a_time,
         deferred_interrupt() as interrupted,
@@ -61,143 +45,132 @@ def simulate(
         _fewer_collections(),
         isolated_ranks(options.cluster, options.folders, options.seed) as isolation,
     ):
-        return _Simulation(program, options, meters, isolation).run(interrupted)
+        return _Simulation(program, options, isolation).run(interrupted)
 
 
 class _Simulation:
+    """It is also every rank's `Transport`: a rank that must wait hands the baton on."""
+
     def __init__(
-        self,
-        program: Callable[[], Any],
-        options: RunOptions,
-        meters: Sequence[Meter],
-        isolation: Isolation,
+        self, program: Callable[[], Any], options: RunOptions, isolation: Isolation
     ) -> None:
-        self._program, self._options, self._meters = program, options, meters
-        cluster, size = options.cluster, options.cluster.world_size
+        size = options.cluster.world_size
+        self._program, self._options = program, options
         self._results: dict[int, Any] = {}
         self._hazards: list[Hazard] = []
-        report = self._hazards.append
-        self._observers = [
-            RankObserver(Devices(rank, cluster, report) if cluster.gpus else None, Buffers(report))
-            for rank in range(size)
-        ]
-        self._scheduler = Scheduler(
-            size, self._be_rank, isolation.switch, lambda: self._network.deadlock()
-        )
-        self._network = Network(self._scheduler, self._observers, meters, report, options.trace)
-        self._handles = HandleTable(self._network, self._scheduler, self._observers)
-        self._creations = GroupCreations(self._scheduler, self._network, cluster, options.own_group)
-        self._placement = Placement(cluster)
+        self._ranks = [SimulatedRank(n, options, self, self._hazards.append) for n in range(size)]
+        self._scheduler = Scheduler(size, self._be_rank, isolation.switch, self._deadlock)
+        self._network = Network(options)
+        self._waiting: dict[int, PendingCall] = {}
         self._process_calls = ProcessCalls(self._scheduler)
         self._store = dist.HashStore()
 
-    def run(self, interrupted: Callable[[], bool]) -> _Outcome:
+    def run(self, interrupted: Callable[[], bool]) -> RawRun:
         with contextlib.ExitStack() as stack:
             stack.callback(self._close)
             for hook in self._hooks():
                 stack.enter_context(hook)
             self._scheduler.run(self._options.limits, interrupted)
-            hazards = [*self._hazards, *self._network.leftovers(), *self._creations.hazards()]
-        results = [self._results.pop(rank) for rank in sorted(self._results)]
-        return results, Trace(self._network.traces), hazards
+            return RawRun(
+                [self._results.pop(rank) for rank in sorted(self._results)],
+                Trace(self._network.traces),
+                [*self._hazards, *self._network.hazards([r.leftovers() for r in self._ranks])],
+                [rank.meter.usage() for rank in self._ranks if rank.meter],
+            )
+
+    def post(self, call: PendingCall) -> None:
+        self._scheduler.watchdog.note_progress()
+        for member in self._ask_network(self._network.post, call):
+            if self._waiting.get(member.event.rank) is member:
+                del self._waiting[member.event.rank]
+                self._scheduler.wake(member.event.rank)
+
+    def wait(self, call: PendingCall) -> None:
+        self._check_running()
+        if not call.matched:
+            self._waiting[call.event.rank] = call
+            self._scheduler.sleep()
+        elif not call.event.is_transfer:
+            self._scheduler.let_others_run()  # so ranks leave a collective, and print, in rank order
+
+    def poll(self, call: PendingCall) -> None:
+        self._check_running()
+        self._scheduler.let_others_run()
+
+    def create(self, group: NewGroup) -> None:
+        self._ask_network(self._network.creations.note, group)
+
+    def fail(self, error: Error) -> NoReturn:
+        self._scheduler.fail(error)
+
+    def _ask_network(self, method: Callable[[Any], Any], argument: Any) -> Any:
+        self._check_running()
+        try:
+            return method(argument)
+        except Error as error:
+            self.fail(error)
+
+    def _check_running(self) -> None:
+        if self._scheduler.stopped:
+            raise Stopped
+        communicating(self._current)
+
+    def _deadlock(self) -> DeadlockError:
+        events = [self._waiting[rank].event for rank in sorted(self._waiting)]
+        return self._network.deadlock(events, self._scheduler.returned)
 
     def _close(self) -> None:
-        self._handles.close()
+        while self._ranks:
+            self._ranks.pop().close()
+        self._waiting.clear()
         self._network.close()
         self._scheduler.close()
 
     def _hooks(self) -> Iterator[contextlib.AbstractContextManager[Any]]:
-        yield intercept(self._start)
-        yield groups.simulated_groups(self._creations.note)
-        yield groups.meeting_in(lambda: self._store)
-        yield groups.before_future_waits(self._handles.settle)
-        yield meshes.meshes_by_rank(self._rank)
-        yield meshes.checkpoints_saved_at_once(self._scheduler.is_rank_thread)
-        yield function_modes.in_every_backward(self._during_backward)
+        is_rank_thread = self._scheduler.is_rank_thread
+        yield intercept(lambda requests: communicating(self._current).start(requests))
+        yield from rank_hooks(self._current, self._options, lambda: self._store)
+        yield groups.registered_by_thread()
+        yield meshes.checkpoints_saved_at_once(is_rank_thread)
         yield gpu_paths.profiler_refused(self._refuse_profiler)
-        yield watched_batches(self._hazards.append)
         yield self._process_calls.redirected()
-        if self._options.cluster.gpus:
-            yield simulated_cuda(self._devices, self._check_placement)
+        if len(self._ranks) > 1:
+            yield sharing_noticed(is_rank_thread)
 
-    def _be_rank(self, rank: int) -> None:
-        _this_thread.is_rank, _this_thread.devices = True, self._observers[rank].devices
+    def _be_rank(self, number: int) -> None:
+        rank = self._ranks[number]
         torch.init_num_threads()  # or a first matmul would start a pool, whatever the setting
-        meter = self._meters[rank] if self._meters else contextlib.nullcontext()
         try:
             if not self._options.own_group:
-                self._start_default_group(rank)
-            observer = self._observers[rank]
-            observer.start_if_needed()
-            # Backward must stay on the rank's thread, which is the one that holds the baton.
-            kernels = observer.watching_kernels(self._options.counts_memory)
-            with torch.autograd.set_multithreading_enabled(False), meter, kernels:
-                self._results[rank] = self._program()
-                self._process_calls.run_exit_handlers(rank)
+                rank.start_default_group(self._store)
+            with rank.on_this_thread(), rank.running_program():
+                self._results[number] = self._program()
+                self._process_calls.run_exit_handlers(number)
         finally:
-            function_modes.switch_all_off()
             groups.forget_groups()
-
-    def _start_default_group(self, rank: int) -> None:
-        cluster, devices = self._options.cluster, self._observers[rank].devices
-        if devices:
-            devices.choose(cluster.local_rank(rank))
-        backend = "nccl" if devices else "gloo"
-        dist.init_process_group(
-            backend, store=self._store, rank=rank, world_size=cluster.world_size
-        )
-
-    def _start(self, requests: list[Request]) -> Handle:
-        handle = self._handles.new(self._network.start(requests))
-        event = handle.calls[0].event
-        if self._options.cluster.gpus and not event.by_torch:
-            tensors = [tensor for r in requests for tensor in (*r.inputs, *r.outputs)]
-            self._check_placement(requests[0].group, event.call, tensors)
-        return handle
-
-    def _check_placement(
-        self, group: dist.ProcessGroup | None, call: str, tensors: list[torch.Tensor]
-    ) -> None:
-        if devices := self._devices():
-            with unobserved():
-                self._hazards += self._placement.hazards(
-                    devices, group, call, tensors, here() or UNKNOWN
-                )
 
     def _refuse_profiler(self) -> None:
         if self._scheduler.is_rank_thread():
             raise NotImplementedError(
-                "The simulator cannot simulate torch's profiler, of which a process has only one. "
-                "Use measure=True (--measure) for a predicted timeline, or profile on gloo or NCCL."
+                "A process has only one of torch's profilers, and these ranks share a process. "
+                "Give each its own, with processes=True (--processes)."
             )
 
-    def _rank(self) -> int | None:
-        return self._scheduler.holder if self._scheduler.is_rank_thread() else None
-
-    def _devices(self) -> Devices | None:
-        rank = self._rank()
-        return None if rank is None else self._observers[rank].devices
-
-    def _during_backward(self) -> contextlib.AbstractContextManager[None]:
-        rank = self._rank()
-        return contextlib.nullcontext() if rank is None else self._observers[rank].during_backward()
+    def _current(self) -> SimulatedRank | None:
+        is_rank = self._ranks and self._scheduler.is_rank_thread()
+        return self._ranks[self._scheduler.holder] if is_rank else None
 
 
 @contextlib.contextmanager
 def _torch_settings() -> Iterator[None]:
-    """One compute thread, as under torchrun. Switches that scripts throw are put back afterwards."""
+    """One compute thread, as under torchrun. A script's matmul precision is undone afterwards."""
     threads, precision = torch.get_num_threads(), torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    anomalies = torch.is_anomaly_enabled()
     torch.set_num_threads(1)
     try:
         yield
     finally:
         torch.set_num_threads(threads)
-        torch.set_anomaly_enabled(anomalies)
         torch.backends.mkldnn.matmul.fp32_precision = precision  # type: ignore[attr-defined]
-        if deterministic != torch.are_deterministic_algorithms_enabled():
-            torch.use_deterministic_algorithms(deterministic)
 
 
 @contextlib.contextmanager

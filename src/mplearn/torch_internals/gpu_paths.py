@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,19 +13,32 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mplearn.torch_internals.patching import patched
 
-_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
-_GETTERS = [getattr(torch._C, f"_get_{kernel}_sdp_enabled") for kernel in _ATTENTION_KERNELS]
-_SETTERS = [getattr(torch._C, f"_set_sdp_use_{kernel}") for kernel in _ATTENTION_KERNELS]
+# torch's process-wide switches, each as its getter and its setter.
+_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
+    *(
+        (getattr(torch._C, f"_get_{name}_sdp_enabled"), getattr(torch._C, f"_set_sdp_use_{name}"))
+        for name in ("flash", "mem_efficient", "math", "cudnn")
+    ),
+    (
+        lambda: (
+            torch._C._get_deterministic_algorithms(),
+            torch._C._get_deterministic_algorithms_warn_only(),
+        ),
+        lambda both: torch._C._set_deterministic_algorithms(both[0], warn_only=both[1]),
+    ),
+    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+]
+_GETTERS = [get for get, _ in _SWITCHES]
 
 
-def attention_kernels() -> list[bool]:
-    """Which are allowed. `sdpa_kernel` sets that for the whole process."""
-    return [get() for get in _GETTERS]
+def switches() -> list[Any]:
+    return list(map(operator.call, _GETTERS))
 
 
-def set_attention_kernels(allowed: list[bool]) -> None:
-    for set_one, flag in zip(_SETTERS, allowed):
-        set_one(flag)
+def set_switches(settings: list[Any]) -> None:
+    if settings != switches():
+        for (_, set_one), setting in zip(_SWITCHES, settings):
+            set_one(setting)
 
 
 @contextlib.contextmanager

@@ -27,13 +27,20 @@ _bound_to_simulated_gpu: weakref.WeakSet[Any] = weakref.WeakSet()
 class SimulatedGroup(dist.ProcessGroup):
     """A group that only knows who is in it. Its calls are caught in `operators.intercept`."""
 
+    carrier: Any = None  # a gloo backend with the same members, if gloo is to move the data
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return super()._get_backend(torch.device("cpu"))
+
     def __repr__(self) -> str:
         return f"<process group {self.group_name} of {self.size()} ranks>"
 
 
-def _make_group(options: Any, _backend_options: Any) -> SimulatedGroup:
+def _make_group(options: Any, over_gloo: bool) -> SimulatedGroup:
     rank, size = options.group_rank, options.group_size
     group = SimulatedGroup(rank, size)  # type: ignore[call-arg]
+    if over_gloo:
+        group.carrier = dist.ProcessGroupGloo(options.store, rank, size, options.timeout)
     # torch keeps a group's name and devices on a backend, so it needs one. No call reaches it.
     placeholder = c10d_bindings.FakeProcessGroup._create_internal(rank, size)
     group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
@@ -51,12 +58,12 @@ def _register_backend() -> list[str]:
 
 @contextlib.contextmanager
 def simulated_groups(
-    on_new_group: Callable[[str, tuple[int, ...], int, int], None],
+    on_new_group: Callable[[str, tuple[int, ...], int, int], None], over_gloo: bool
 ) -> Iterator[None]:
     """Make every new group a `SimulatedGroup`, whichever backend it asks for.
 
     `on_new_group(name, ranks, rank, size)` hears of each, on members and others alike. The default
-    group's `ranks` are empty.
+    group's `ranks` are empty. With `over_gloo`, a group that asks for gloo is a real one.
     """
     parameters = _register_backend()
     real_helper = c10d._new_process_group_helper
@@ -70,7 +77,9 @@ def simulated_groups(
             arguments["group_rank"],
             arguments["group_size"],
         )
-        arguments.update(backend=dist.Backend(_BACKEND), device_id=None)
+        if over_gloo and asked_for == dist.Backend.GLOO:
+            return real_helper(**arguments | {"device_id": None})
+        arguments.update(backend=dist.Backend(_BACKEND), backend_options=over_gloo, device_id=None)
         group, store = real_helper(**arguments)
         if isinstance(group, SimulatedGroup):  # so that `get_backend` answers as it would for real
             c10d._world.pg_map[group] = (asked_for, store)
@@ -79,10 +88,16 @@ def simulated_groups(
                 note_bound(group)
         return group, store
 
-    c10d_bindings._set_thread_isolation_mode(True)  # C++ looks groups up by name, now per thread
+    with patched(c10d, "_new_process_group_helper", helper):
+        yield
+
+
+@contextlib.contextmanager
+def registered_by_thread() -> Iterator[None]:
+    """C++ looks groups up by name, and ranks that are threads have groups of the same name."""
+    c10d_bindings._set_thread_isolation_mode(True)
     try:
-        with patched(c10d, "_new_process_group_helper", helper):
-            yield
+        yield
     finally:
         c10d_bindings._set_thread_isolation_mode(False)
 
@@ -108,18 +123,24 @@ def is_bound(group: dist.ProcessGroup) -> bool:
     return simulated or group.bound_device_id is not None
 
 
-def meeting_in(store: Callable[[], dist.Store]) -> contextlib.AbstractContextManager[None]:
-    """Have `init_process_group` use `store()`, whichever address or file it was told to meet at."""
+def meeting_in(store: Callable[[str], dist.Store]) -> contextlib.AbstractContextManager[None]:
+    """Have `init_process_group` use `store(address)`, in place of the port or file that it names."""
 
     def rendezvous(
         url: str, rank: int, world_size: int, **_: Any
     ) -> Iterator[tuple[Any, int, int]]:
-        query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url).query))
+        parts = urllib.parse.urlparse(url)
+        query = dict(urllib.parse.parse_qsl(parts.query))
         if rank < 0:
             rank = int(query.get("rank") or os.environ["RANK"])
         if world_size < 0:
             world_size = int(query.get("world_size") or os.environ["WORLD_SIZE"])
-        yield store(), rank, world_size
+        port = os.environ.get("MASTER_PORT") if parts.scheme == "env" else parts.port
+        yield (
+            store(os.path.abspath(parts.path) if parts.scheme == "file" else f"port {port}"),
+            rank,
+            world_size,
+        )
 
     return patched(c10d, "rendezvous", rendezvous)
 

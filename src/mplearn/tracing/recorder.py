@@ -56,12 +56,10 @@ class Recorder:
     def __init__(
         self,
         rank: int,
-        keeps_events: bool = True,
         on_gpu: Callable[[list[Tensor]], bool] | None = None,
     ) -> None:
         self.rank, self._on_gpu = rank, on_gpu or _really_on_gpu
-        self.events: list[Event] = []
-        self._keeps_events, self._calls = keeps_events, 0
+        self._calls = 0
         self._groups: dict[dist.ProcessGroup, _Group] = {}
         self._batch_frame: FrameType | None = None
         self._batches = 0
@@ -100,8 +98,6 @@ class Recorder:
             backend=known.on_gpu if by_gpu else known.on_cpu,
             bound=known.bound,
         )
-        if self._keeps_events:
-            self.events.append(event)
         _this_thread.calls = self._calls = self._calls + 1
         return event
 

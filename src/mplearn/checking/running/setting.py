@@ -78,7 +78,7 @@ class Setting:
             backend=self.backend,
             timeout=self.timeout,
             nodes=self.nodes(members),
-            gpus=self.gpus,
+            gpus=self.gpus and self.backend == "sim",
             measure=measure,
             seed=self.seed,
             share_gpu=self.share_gpu,

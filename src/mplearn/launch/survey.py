@@ -1,0 +1,201 @@
+"""Read a program before it runs, to learn whether its ranks can share one process.
+
+Ranks that are threads start in milliseconds, but they share whatever `simulator/isolation.py` does
+not swap. A program that could notice that gets a process for each rank.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from mplearn.launch.bytecode import Import, Mentions, mentions
+from mplearn.tracing.locations import is_installed
+
+# The simulator keeps the state of these apart by rank, or they have none.
+_KNOWN = {*sys.stdlib_module_names, "torch", "numpy", "mplearn", "typing_extensions"}
+# A function uses these to reach the notebook or the test that it runs in.
+_THE_CALLERS = {"IPython", "ipywidgets", "matplotlib", "tqdm", "pytest", "_pytest"}
+_SPAWNS = {"spawn", "start_processes"}
+_NEEDS_A_PROCESS = {
+    "starts threads": {
+        "Thread",
+        "ThreadPool",
+        "ThreadPoolExecutor",
+        "run_in_executor",
+        "to_thread",
+    },
+    "starts its own ranks": _SPAWNS,
+    "imports modules by name": {"import_module", "run_module", "run_path", "__import__"},
+    "has a store of its own": {"TCPStore", "FileStore"},
+    "uses torch's profiler": {"profiler"},
+    "uses context_parallel": {"context_parallel"},
+}
+# What may be assigned to: settings that all ranks make alike, and what is swapped by rank.
+_SETTINGS = {"backends", "config", "stdout", "stderr", "argv", "path", "excepthook", "print"}
+
+
+class Survey:
+    def __init__(self, folders: Sequence[str]) -> None:
+        self.packages: list[str] = []  # installed ones, whose state the simulator does not know
+        self.uses: dict[ModuleType, set[str]] = {}  # a function's names, by local module
+        self._folders = [os.path.join(os.path.abspath(folder), "") for folder in folders]
+        self._known = _KNOWN
+        self._names: set[str] = set()
+        self._replaced: list[str] = []
+        self._has_unresolved_import = False
+        self._seen: set[object] = set()
+
+    @classmethod
+    def of_script(cls, script: str, is_module: bool, folders: Sequence[str]) -> "Survey":
+        survey = cls(folders)
+        if is_module:
+            survey._follow(Import(script, 0, ("__main__",)), "")
+        else:
+            survey._read(script)
+        return survey
+
+    @classmethod
+    def of_function(cls, fn: Callable[..., Any], folders: Sequence[str]) -> "Survey":
+        survey = cls(folders)
+        survey._known = _KNOWN | _THE_CALLERS
+        survey._visit(fn, frozenset())
+        return survey
+
+    @property
+    def reason(self) -> str | None:
+        """Why each rank needs a process, in words that follow "The program"."""
+        reasons = [f"uses the package {name}" for name in self.packages]
+        reasons += [what for what, names in _NEEDS_A_PROCESS.items() if names & self._names]
+        reasons += [f"replaces {name}" for name in self._replaced]
+        if self._has_unresolved_import and {"sys", "path"} <= self._names:
+            reasons.append("may import from a folder that it adds to sys.path")
+        return next(iter(reasons), None)
+
+    @property
+    def may_spawn(self) -> bool:
+        return bool(_SPAWNS & self._names)
+
+    @property
+    def may_ask_for_memory(self) -> bool:
+        words = ("memory_allocated", "memory_reserved", "memory_stats", "memory_summary")
+        return bool(self.packages) or any(w in name for name in self._names for w in words)
+
+    def _read(self, file: str) -> None:
+        if file in self._seen:
+            return
+        self._seen.add(file)
+        with contextlib.suppress(OSError, SyntaxError, ValueError):  # the rank will report it
+            found = mentions(_compiled(file, Path(file).read_bytes()))
+            self._note(found, file, found.imported_as)
+
+    def _note(self, found: Mentions, file: str, modules: dict[str, str]) -> None:
+        """`modules` has the module that each of the code's variables stands for, if one does."""
+        self._names |= found.names
+        for statement in found.imports:
+            self._follow(statement, file)
+        for path in found.assigned:
+            package = modules.get(path[0], "").partition(".")[0]
+            if package in _KNOWN and _SETTINGS.isdisjoint(path):
+                self._replaced.append(".".join(path))
+
+    def _follow(self, statement: Import, file: str) -> None:
+        parts = list(filter(None, statement.module.split(".")))
+        self._names.update(parts)
+        if statement.level:
+            folders = [str(folder) for folder in Path(file).parents[statement.level - 1 :][:1]]
+        elif parts[0] in self._known:
+            return
+        elif (spec := self._find(parts[0])) is None:
+            self._has_unresolved_import = True
+            return
+        elif not self._is_local(place := _place(spec)):
+            self.packages.append(parts[0])
+            return
+        else:
+            folders = [os.path.dirname(place.removesuffix("__init__.py").rstrip(os.sep))]
+        for part in parts:
+            folders = self._read_module(part, folders)
+        for member in statement.members:
+            self._read_module(member, folders)
+
+    def _find(self, name: str) -> ModuleSpec | None:
+        local = PathFinder.find_spec(name, self._folders)
+        if local and local.origin:  # a folder with no `__init__.py` yields to an installed package
+            return local
+        with contextlib.suppress(ValueError):  # imported already, and has no spec
+            return importlib.util.find_spec(name) or local
+        return None
+
+    def _read_module(self, name: str, folders: list[str]) -> list[str]:
+        """Returns the folders of its submodules."""
+        spec = PathFinder.find_spec(name, folders)
+        if spec and spec.origin:
+            self._read(spec.origin)
+        return [os.path.join(folder, name) for folder in folders]
+
+    def _is_local(self, path: str) -> bool:
+        is_source = path.endswith((".py", os.sep))
+        return is_source and path.startswith(tuple(self._folders)) and not is_installed(path)
+
+    def _visit(self, value: Any, names: frozenset[str]) -> None:
+        """Look at something that a function uses. `names` are the function's."""
+        if isinstance(value, functools.partial | MethodType):
+            self._visit(value.__func__ if isinstance(value, MethodType) else value.func, names)
+        elif isinstance(value, ModuleType):
+            if (value, names) not in self._seen and self._is_the_programs(value.__name__):
+                self._seen.add((value, names))
+                self._visit_globals(vars(value), names)
+        elif isinstance(value, FunctionType | type) and id(value) not in self._seen:
+            self._seen.add(id(value))
+            if not self._is_the_programs(value.__module__ or "__main__"):
+                return
+            if isinstance(value, FunctionType):
+                self._visit_function(value)
+            else:
+                for member in (*value.__bases__, *vars(value).values()):
+                    self._visit(getattr(member, "__wrapped__", member), names)
+
+    def _visit_function(self, fn: FunctionType) -> None:
+        found = mentions(fn.__code__)
+        roots = {path[0]: fn.__globals__.get(path[0]) for path in found.assigned}
+        modules = {name: m.__name__ for name, m in roots.items() if isinstance(m, ModuleType)}
+        self._note(found, fn.__code__.co_filename, modules | found.imported_as)
+        self._visit_globals(fn.__globals__, found.names)
+        for cell in fn.__closure__ or ():
+            with contextlib.suppress(ValueError):  # it is still empty
+                self._visit(cell.cell_contents, found.names)
+
+    def _visit_globals(self, variables: dict[str, Any], names: frozenset[str]) -> None:
+        used = sorted(names & variables.keys())
+        if (module := sys.modules.get(variables.get("__name__", ""))) is not None:
+            self.uses.setdefault(module, set()).update(used)
+        for name in used:
+            self._visit(variables[name], names)
+
+    def _is_the_programs(self, module: str) -> bool:
+        """If it is an installed package's instead, that is noted."""
+        package = module.partition(".")[0]
+        if package in self._known:
+            return False
+        file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+        if module == "__main__" or file is None or self._is_local(file):
+            return True
+        self.packages.append(package)
+        return False
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(file: str, source: bytes) -> CodeType:
+    return compile(source, file, "exec", dont_inherit=True)
+
+
+def _place(spec: ModuleSpec) -> str:
+    """Its file, or the folder of a package that has no `__init__.py`."""
+    return spec.origin or os.path.join(next(iter(spec.submodule_search_locations or ()), ""), "")

@@ -1,0 +1,191 @@
+"""One simulated rank, be it a thread or a process: its calls, from their start to their results."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import NoReturn, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mplearn.errors import Error, MismatchError
+from mplearn.performance.meter import Meter
+from mplearn.simulator import delivery
+from mplearn.simulator.buffers import RACE, Buffers
+from mplearn.simulator.creation import NewGroup
+from mplearn.simulator.devices import Devices, here
+from mplearn.simulator.handles import Handle, HandleTable
+from mplearn.simulator.network import Leftovers, PendingCall
+from mplearn.simulator.observer import RankObserver
+from mplearn.simulator.options import RunOptions
+from mplearn.simulator.placement import Placement, on_simulated_gpu
+from mplearn.simulator.rules import check_call
+from mplearn.torch_internals import function_modes
+from mplearn.torch_internals.operators import Request, unobserved, write_count
+from mplearn.tracing.events import Event
+from mplearn.tracing.hazards import Hazard
+from mplearn.tracing.locations import UNKNOWN
+from mplearn.tracing.recorder import Recorder
+
+_this_thread = threading.local()
+
+
+def is_simulated() -> bool:
+    """Whether the caller is a rank of the simulator."""
+    return getattr(_this_thread, "is_simulated", False)
+
+
+class Transport(Protocol):
+    """How a rank reaches the `Network`, and through it the other ranks."""
+
+    def post(self, call: PendingCall) -> None: ...
+
+    def wait(self, call: PendingCall) -> None:
+        """Return once the call has its result."""
+
+    def poll(self, call: PendingCall) -> None:
+        """Give the call a chance to get its result."""
+
+    def create(self, group: NewGroup) -> None: ...
+
+    def fail(self, error: Error) -> NoReturn: ...
+
+
+class SimulatedRank:
+    def __init__(
+        self,
+        number: int,
+        options: RunOptions,
+        transport: Transport,
+        report: Callable[[Hazard], None],
+    ) -> None:
+        cluster = options.cluster
+        self.number, self.options, self.transport, self.report = number, options, transport, report
+        self.devices = Devices(number, cluster, report) if cluster.gpus else None
+        self.observer = RankObserver(self.devices, Buffers(report))
+        self.meter = Meter() if options.measure else None
+        self.handles = HandleTable(self._wait_for, transport.poll, report)
+        self.recorder = Recorder(number, on_simulated_gpu if cluster.gpus else None)
+        self.address: str | None = None  # where the program last asked the ranks to meet
+        self._placement = Placement(cluster)
+        self._undelivered: dict[int, PendingCall] = {}
+        self._starting = threading.RLock()
+
+    @contextlib.contextmanager
+    def on_this_thread(self) -> Iterator[None]:
+        _this_thread.is_simulated = self.options.backend == "sim"
+        try:
+            self.observer.start_if_needed()
+            # Backward must stay on the thread that starts it, which is the one that is observed.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            function_modes.switch_all_off()
+
+    @contextlib.contextmanager
+    def running_program(self) -> Iterator[None]:
+        kernels = self.observer.watching_kernels(self.options.counts_memory)
+        with self.meter or contextlib.nullcontext(), kernels:
+            yield
+
+    def start_default_group(self, store: dist.Store) -> None:
+        cluster = self.options.cluster
+        if self.devices:
+            self.devices.choose(cluster.local_rank(self.number))
+        backend = "nccl" if self.devices else "gloo"
+        dist.init_process_group(
+            backend, store=store, rank=self.number, world_size=cluster.world_size
+        )
+
+    def create_group(self, name: str, members: tuple[int, ...], rank: int, size: int) -> None:
+        """No `members` means a new default group, in which this rank calls itself `rank`."""
+        if not members and not self.options.own_group:
+            return
+        everyone = self.options.cluster.world_size
+        group = NewGroup.asked_for(self.number, everyone, name, members, rank, size, self.address)
+        self.transport.create(group)
+        if self.number in group.event.group:
+            meeting = PendingCall(group.event)
+            self.transport.post(meeting)
+            self.transport.wait(meeting)
+
+    def start(self, requests: list[Request]) -> Handle:
+        with self._starting, unobserved():
+            calls = [self._start(self.recorder.record(request), request) for request in requests]
+        self.observer.start_if_needed()
+        if self.devices and not calls[0].event.by_torch:
+            tensors = [tensor for r in requests for tensor in (*r.inputs, *r.outputs)]
+            self.check_placement(requests[0].group, calls[0].event.call, tensors)
+        return self.handles.keep(Handle(self.handles, calls))
+
+    def _wait_for(self, call: PendingCall, on_host: bool) -> None:
+        if not call.delivered:
+            self.transport.wait(call)
+            with unobserved():
+                self._deliver(call)
+            self.observer.start_if_needed()
+        self.observer.finished(call.event, on_host)
+
+    def check_placement(
+        self, group: dist.ProcessGroup | None, call: str, tensors: list[Tensor]
+    ) -> None:
+        assert self.devices
+        with unobserved():
+            location = here() or UNKNOWN
+            for hazard in self._placement.hazards(self.devices, group, call, tensors, location):
+                self.report(hazard)
+
+    def leftovers(self) -> Leftovers:
+        unwaited = [call.event for call in self._undelivered.values()]
+        return Leftovers(unwaited, list(self._placement.uses.values()))
+
+    def close(self) -> None:
+        """Let go of the rank's tensors and groups now, rather than at some later collection."""
+        self.handles.close()
+        self._undelivered.clear()
+        del self.recorder
+
+    def _start(self, event: Event, request: Request) -> PendingCall:
+        try:
+            for hazard in check_call(request, event):
+                self.report(hazard)
+        except MismatchError as error:
+            self.transport.fail(error)
+        sent = [tensor.clone(memory_format=torch.contiguous_format) for tensor in request.inputs]
+        write_counts = [write_count(tensor) for tensor in request.inputs]
+        self.observer.started(event, request)
+        if self.meter:
+            self.meter.started(event)
+        payload = delivery.scaled(sent, request.factor)
+        call = PendingCall(
+            event, payload, sent, request.inputs, request.outputs, write_counts, request.group
+        )
+        self._undelivered[event.index] = call
+        self.transport.post(call)
+        return call
+
+    def _deliver(self, call: PendingCall) -> None:
+        event = call.event
+        if self._undelivered.pop(event.index, None) is None:  # another thread has waited too
+            return
+        if not event.by_torch and any(map(_changed, call.inputs, call.sent, call.write_counts)):
+            message = f"The buffer of this {event.call} was changed before its `wait()`."
+            fix = "Wait first, or pass a copy to the call."
+            self.report(Hazard.at(event, "used_before_wait", message, RACE, fix))
+        if self.meter:
+            self.meter.waited(event)
+        if call.result is not None:
+            delivery.fill(call.outputs, call.result)
+        self.observer.waited(event, call.outputs)
+        call.inputs, call.outputs, call.sent, call.payload = [], [], [], []
+        call.result, call.group, call.delivered = None, None, True
+
+
+def _changed(buffer: Tensor, as_sent: Tensor, writes_at_start: int) -> bool:
+    if write_count(buffer) == writes_at_start or buffer.is_meta:
+        return False
+    # The write may have gone to another part of the same memory, so look at the values.
+    return not bool(((buffer == as_sent) | (buffer.isnan() & as_sent.isnan())).all())
