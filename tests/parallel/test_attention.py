@@ -10,6 +10,7 @@ from mplearn.parallel import (
     RowParallelLinear,
     SequenceParallelNorm,
 )
+from mplearn.parallel.self_attention import fusable_kv
 from tests.parallel.oracle import loss, run_in_group
 from tests.support import assert_same
 
@@ -124,3 +125,23 @@ def test_a_layers_output_can_be_changed_in_place(sequence_parallel):
         assert_same(*gradients)
 
     run_in_group(check, 2, [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "masked", "capability", "kv_heads"),
+    [
+        (torch.bfloat16, False, (8, 0), 2),
+        (torch.bfloat16, True, (8, 0), 4),
+        (torch.float32, False, (8, 0), 4),
+        (torch.float16, False, (7, 5), 4),
+    ],
+)
+def test_a_gpu_shares_kv_heads_only_where_flash_attention_runs(
+    dtype, masked, capability, kv_heads, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    q, k, v = (torch.randn(1, heads, 3, 8, dtype=dtype) for heads in (4, 2, 2))
+    keys, values = fusable_kv(q, k, v, torch.ones(3, 3, dtype=torch.bool) if masked else None)
+    assert keys.size(1) == values.size(1) == kv_heads
+    assert torch.equal(keys[:, kv_heads // 2 - 1], k[:, 0]) and torch.equal(values[:, -1], v[:, 1])

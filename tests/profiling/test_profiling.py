@@ -201,3 +201,12 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
     (tmp_path / "limit").write_text("12345\n")
     monkeypatch.setattr(capacity, "_CONTAINER_LIMITS", [tmp_path / "none", tmp_path / "limit"])
     assert capacity.free_memory() == 12345
+
+
+def test_a_t4_stores_the_scores_in_bfloat16():
+    sizes = {"ranks": 2, "batch": 1, "seq": 2048, "hidden": 64, "heads": 4}
+    result = profile("attention", dtype=["bfloat16", "float16"], hardware="t4", **sizes)
+    (on_a100,) = profile("attention", dtype="bfloat16", **sizes).rows
+    unfused, fused = (row.peak_bytes for row in result.rows)
+    assert fused == on_a100.peak_bytes < 2 * 2048**2 < unfused / 4
+    assert "no fused attention in bfloat16" in result.notes[0]

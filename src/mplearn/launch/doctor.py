@@ -52,7 +52,10 @@ def examine() -> Iterator[Examination]:
 
 def _gpus() -> Iterator[Examination]:
     if reason := why_not_nccl(1):
-        yield Examination("nccl", "unavailable", f"{reason}; every lesson runs without it")
+        if gpu_count():  # the driver lists GPUs, so they are meant to work
+            yield Examination("nccl", "broken", f"{reason}.\n{cuda_way_out()}")
+        else:
+            yield Examination("nccl", "unavailable", f"{reason}; every lesson runs without it")
         return
     nccl = _try("nccl", lambda: _self_test("nccl", gpu_count()), _NCCL_WAY_OUT)
     yield nccl
@@ -62,6 +65,13 @@ def _gpus() -> Iterator[Examination]:
         yield Examination("bus", "unavailable", "with one GPU there is no bus to measure")
     else:
         yield _try("bus", lambda: _measure_bus("nccl", gpu_count()), _NCCL_WAY_OUT)
+
+
+def cuda_way_out() -> str:
+    return (
+        f"This torch is built for CUDA {torch.version.cuda}. If nvidia-smi shows an older CUDA "
+        "version, update the driver, or install a torch that is built for that version."
+    )
 
 
 def _notebooks() -> Examination:
@@ -82,6 +92,8 @@ def _try(name: str, attempt: Callable[[], str], way_out: str) -> Examination:
             return Examination(name, "ok", attempt())
     except Exception as error:
         last_lines = output.getvalue().splitlines()[-_SHOWN_LINES:]
+        if "no kernel image" in str(error):
+            way_out = "This torch has no kernels for this GPU. Install a build that supports it."
         return Examination(name, "broken", "\n".join([str(error), *last_lines, way_out]))
 
 

@@ -17,8 +17,10 @@ from mplearn.launch.backends import (
     loopback_environment,
     start_group,
 )
+from mplearn.launch.restarts import fresh_store, store_outlives_ranks
 from mplearn.layout import Cluster
 from mplearn.simulator.rank import is_simulated
+from mplearn.torch_internals.timeouts import default_timeout
 from mplearn.wording import count
 
 
@@ -44,12 +46,14 @@ def process_group(backend: str | None = None, timeout: float = 300) -> Iterator[
 
     `backend` is "nccl", "gloo" or "auto", which is NCCL if every rank on this machine can have a
     GPU. The default is the variable MPLEARN_BACKEND, or else "auto". Run without torchrun, the
-    script is a world of one rank. `timeout` is how long a call may wait for the other ranks.
+    script is a world of one rank. `timeout` is how long a call may wait for the other ranks,
+    also in the groups and meshes that the block makes.
     """
     backend = backend or os.environ.get(BACKEND_VARIABLE, "auto")
     if backend == "sim":
         raise UsageError("A script's backend is auto, gloo or nccl. `mplearn run` simulates any.")
-    options: dict[str, object] = {"timeout": timedelta(seconds=timeout)}
+    limit = timedelta(seconds=timeout)
+    options: dict[str, object] = {"timeout": limit}
     alone = Cluster(1).environment(0) if "RANK" not in os.environ else {}
     if alone:
         options.update(store=dist.HashStore(), rank=0, world_size=1)
@@ -59,11 +63,15 @@ def process_group(backend: str | None = None, timeout: float = 300) -> Iterator[
         for name, value in loopback_environment().items():
             os.environ.setdefault(name, value)
     backend, remark = choose_backend(backend, local_ranks, variables.get(SHARE_GPU_VARIABLE) == "1")
+    if not alone and store_outlives_ranks() and not is_simulated():
+        store, rank, size = next(dist.rendezvous("env://", timeout=limit))
+        options.update(store=fresh_store(store, rank, size, limit), rank=rank, world_size=size)
     start_group(backend, int(variables.get("LOCAL_RANK", 0)), local_ranks, **options)
     remark = "simulated" if is_simulated() else remark
     print0(f"{count(dist.get_world_size(), 'rank')}, {remark or f'using {backend}'}")
     try:
-        yield device()
+        with contextlib.nullcontext() if is_simulated() else default_timeout(limit):
+            yield device()
         dist.barrier()  # a rank that leaves early would cut off one that is still receiving
     except BaseException:
         if backend == "gloo":  # NCCL would wait here for calls that can no longer finish

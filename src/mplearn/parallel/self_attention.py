@@ -58,8 +58,27 @@ def attend(
         )
     if mask is not None and causal:  # torch takes one or the other
         mask, causal = mask & mask.new_ones(q.size(-2), k.size(-2)).tril(), False
+    k, v = fusable_kv(q, k, v, mask)
     grouped = k.size(-3) != q.size(-3)
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=grouped)
+
+
+def fusable_kv(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """K and V, with a copy for each query head if a GPU would otherwise store the scores.
+
+    FlashAttention takes shared KV heads, but it needs 16 bits, no mask and an Ampere GPU or later.
+    The memory-efficient kernel has none of those limits, but it does not take shared KV heads.
+    """
+    copies = q.size(-3) // k.size(-3)
+    if copies == 1 or not q.is_cuda:
+        return k, v
+    if (
+        mask is None
+        and v.element_size() == 2
+        and torch.cuda.get_device_capability(q.device)[0] >= 8
+    ):
+        return k, v
+    return k.repeat_interleave(copies, -3), v.repeat_interleave(copies, -3)
 
 
 class RoPE(nn.Module):

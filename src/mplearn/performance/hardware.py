@@ -16,6 +16,7 @@ from mplearn.wording import format_list
 _ROUND_A_RING = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
 _DIRECT = ("all_to_all", "gather", "scatter")
 _KINDS = (*_ROUND_A_RING, *_DIRECT, "send", "barrier")
+FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 def _check_figure(name: str, value: object, may_be_zero: bool = False) -> None:
@@ -48,6 +49,7 @@ class Hardware:
     kernel_latency: float = 5e-6  # what a kernel takes however small it is
     peak_flops: float | None = None  # the data sheet's 16-bit rate; the clock does not use it
     source: str = ""  # where the figures come from
+    fused_attention: tuple[str, ...] = FLOAT_DTYPES[:3]  # in other dtypes, torch stores the scores
 
     def __post_init__(self) -> None:
         for name in ("name", "source"):
@@ -61,6 +63,13 @@ class Hardware:
         for name in ("within_node", "between_nodes"):
             if not isinstance(link := getattr(self, name), Link):
                 raise UsageError(f"{name} needs a bandwidth and a latency, not {link!r:.40}.")
+        dtypes = self.fused_attention
+        if not isinstance(dtypes, list | tuple) or any(each not in FLOAT_DTYPES for each in dtypes):
+            raise UsageError(
+                f"fused_attention must be a list of any of {', '.join(FLOAT_DTYPES)}, "
+                f"not {dtypes!r:.40}."
+            )
+        object.__setattr__(self, "fused_attention", tuple(dtypes))
 
     def kernel_seconds(self, flops: float, moved_bytes: float) -> float:
         """A roofline: compute and memory traffic overlap, so the slower one sets the time."""
@@ -104,6 +113,7 @@ T4 = Hardware(
     memory_bandwidth=320e9,
     within_node=Link(bandwidth=10e9, latency=40e-6),
     between_nodes=Link(bandwidth=3e9, latency=60e-6),
+    fused_attention=("float16", "float32"),  # bfloat16 needs an Ampere GPU or later
     source="Specification, second-hand: peak rate, memory and its bandwidth. Assumed: matmuls at "
     "half the peak, both links, every latency.",
 )

@@ -174,6 +174,11 @@ def notes_on(job: PlannedJob) -> list[str]:
     notes, hardware = [], job.machine.hardware
     if not job.fused:
         notes.append("Attention stores its scores here. For FlashAttention, add --attention fused.")
+    elif "bfloat16" not in hardware.fused_attention:
+        notes.append(
+            f"The {hardware.name} has no fused attention in bfloat16. For that dtype, add "
+            "--attention unfused."
+        )
     fitted = NAMED[nearest_fitted(hardware).lower()]
     if replace(hardware, memory_bytes=fitted.memory_bytes) != fitted:
         notes.append(

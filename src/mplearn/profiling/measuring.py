@@ -8,7 +8,7 @@ import torch
 
 from mplearn.errors import Error, RankError, UsageError
 from mplearn.launch import capacity
-from mplearn.performance import Hardware
+from mplearn.performance.hardware import A100, FLOAT_DTYPES, T4, Hardware
 from mplearn.profiling.predicting import simulate
 from mplearn.profiling.profiles import Profile, Row
 from mplearn.profiling.stopwatch import Laps, Stopwatch, slowest_median
@@ -32,6 +32,7 @@ class Sweep:
         self.rows.update(self._simulated("predicting"))  # row by row, in case of an interrupt
 
     def measure(self, backend: str, warmup: int, repeats: int) -> None:
+        self.gpu = replace(self.gpu, fused_attention=_fused_dtypes(backend))
         stopwatch, counts = Stopwatch(backend, warmup, repeats, self.timeout), self._count(backend)
         for ranks in sorted({point.ranks for point in counts}):
             left = [point for point in counts if point.ranks == ranks]
@@ -73,6 +74,13 @@ class Sweep:
 
     def _fail(self, point: Point, error: Error) -> None:
         self.result.failed[point] = " ".join(str(error).split())
+
+
+def _fused_dtypes(backend: str) -> tuple[str, ...]:
+    """Those in which this machine's attention stores no scores."""
+    if backend != "nccl":
+        return FLOAT_DTYPES
+    return (A100 if torch.cuda.get_device_capability(0) >= (8, 0) else T4).fused_attention
 
 
 def _least_bytes(point: Point) -> float:

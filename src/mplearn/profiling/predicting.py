@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mplearn.launch import run
 from mplearn.performance import Hardware, restart_measuring
@@ -44,7 +46,7 @@ def figures_of(point: Point, gpu: Hardware, timeout: float) -> dict[str, Any]:
     the first layer's.
     """
     nodes = _nodes(point.ranks)
-    done = run(_step, point.ranks, (point,), timeout=timeout, nodes=nodes, measure=True)
+    done = run(_step, point.ranks, (point, gpu), timeout=timeout, nodes=nodes, measure=True)
     timeline = done.timeline(gpu)
     forward = max(span.end for spans in timeline.spans for span in spans if span.phase == "forward")
     return {
@@ -60,7 +62,7 @@ def _nodes(ranks: int) -> int:
     return next(k for k in range(math.ceil(ranks / GPUS_PER_NODE), ranks + 1) if ranks % k == 0)
 
 
-def _step(point: Point) -> dict[str, int]:
+def _step(point: Point, gpu: Hardware) -> dict[str, int]:
     work, meter = Workload(point, torch.device("meta")), current_meter()
     assert meter is not None
     marks: dict[str, int] = {}
@@ -73,7 +75,9 @@ def _step(point: Point) -> dict[str, int]:
         layers[-1].register_forward_pre_hook(lambda _, given: mark_in_backward("early", given[0]))
         layers[0].register_forward_hook(lambda _, given, output: mark_in_backward("late", output))
     restart_measuring()
-    work.backward(work.forward())
+    fused = point.dtype in gpu.fused_attention
+    with contextlib.nullcontext() if fused else sdpa_kernel(SDPBackend.MATH):
+        work.backward(work.forward())
     live = meter.usage().live_bytes
     return {
         "parameters_per_rank": work.parameters,

@@ -129,6 +129,11 @@ def _doubts(rows: Sequence[Row], gpu: Hardware, swept: Sequence[str]) -> list[st
             [f"{ranks} ranks lie on {nodes} nodes" for ranks, nodes in spread.items()]
         )
         notes.append(f"A node has {GPUS_PER_NODE} GPUs, so {places}.")
+    if unfused := {row.dtype for row in predicted if row.heads} - {*gpu.fused_attention}:
+        notes.append(
+            f"The {gpu.name} has no fused attention in {format_list(sorted(unfused))}, so the "
+            "scores are stored, and counted here."
+        )
     if any(row.dtype in ("float32", "float64") for row in predicted):
         notes.append("Matmuls are predicted at the 16-bit rate, which flatters wider dtypes.")
     if any(row.backend == "gloo" and row.ranks > capacity.cores() for row in rows):

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..self_attention import fusable_kv
+
 HEADS, TOKENS = 1, 2  # in [batch, heads, tokens, head dimension]
 
 
@@ -81,11 +83,8 @@ def whole_attention(
     scale: float | None,
 ) -> Tensor:
     """Ordinary attention, for a rank that has every token."""
-    heads = query.size(HEADS)
-    if query.is_cuda and (mask is not None or query.element_size() > 2):
-        # Flash attention is out, and with shared heads torch may fall back to storing the scores.
-        key, value = for_every_head(key, heads), for_every_head(value, heads)
-    shared = key.size(HEADS) < heads
+    key, value = fusable_kv(query, key, value, mask)
+    shared = key.size(HEADS) < query.size(HEADS)
     if mask is None:
         return F.scaled_dot_product_attention(
             query, key, value, None, dropout, causal, scale=scale, enable_gqa=shared
