@@ -12,6 +12,8 @@ from tests.warm.plugin import warm_python
 
 os.environ["MPLEARN_NO_PROGRESS"] = "1"  # the tests' answers are not the learner's
 
+RANKS_PER_GPU = 2  # the most, without --share-gpu
+
 # A GPU machine often has no Jupyter. `pytest -m gpu` must still be able to collect its tests.
 OPTIONAL = [
     *("IPython", "ipywidgets", "matplotlib", "nbclient", "nbformat", "rich", "typer"),
@@ -47,14 +49,16 @@ def pytest_pycollect_makemodule(module_path, parent):
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow tests")
     parser.addoption(
-        "--share-gpu", action="store_true", help=f"with too few GPUs, {SHARED_GPU_NOTE}"
+        "--share-gpu",
+        action="store_true",
+        help=f"put over {RANKS_PER_GPU} ranks on a GPU if need be",
     )
 
 
 def pytest_report_header(config):
     lines = [f"skipped: the test files that need {', '.join(MISSING)}"] if MISSING else []
-    if config.getoption("--share-gpu"):
-        lines.append(f"--share-gpu on {gpu_count()} GPU(s): {SHARED_GPU_NOTE}")
+    if gpu_count():
+        lines.append(f"{gpu_count()} GPU(s). In tests that need more, {SHARED_GPU_NOTE}")
     return lines
 
 
@@ -80,12 +84,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def nccl(request):
     """`nccl(ranks)` gives the options for running that many NCCL ranks here, or skips."""
-    share_gpu = request.config.getoption("--share-gpu")
 
     def options(ranks):
-        if reason := why_not_nccl(ranks, share_gpu):
-            pytest.skip(f"{reason}; --share-gpu runs it all the same, for correctness only")
-        return {"backend": "nccl", "share_gpu": share_gpu}
+        if reason := why_not_nccl(1):
+            pytest.skip(f"needs a GPU: {reason}")
+        if ranks > RANKS_PER_GPU * gpu_count() and not request.config.getoption("--share-gpu"):
+            pytest.skip(f"{ranks} ranks on {gpu_count()} GPU(s) are slow; --share-gpu runs it")
+        return {"backend": "nccl", "share_gpu": True}
 
     return options
 

@@ -10,7 +10,7 @@ from tests.support import ROOT
 
 ROWS = [
     {"cli"},
-    {"course"},
+    {"course", "selftest"},
     {"viz"},
     {"checking", "planning", "profiling", "training"},
     {"datasets", "launch"},

@@ -61,6 +61,26 @@ def test_lab_passes_arguments_on(folder):
     assert course(folder, "lab", "--port=9999")[1][-1] == "-m mplearn lab . --port=9999"
 
 
+def test_the_gpu_tests_use_the_torch_at_hand_and_install_nothing(folder):
+    (folder / "src").symlink_to(ROOT / "src")
+    done, _ = course(folder, "test", "--gpu", "--backend=tpu", PYTHON=sys.executable, PYTHONPATH="")
+    assert done.returncode == 2 and "--backend must be nccl" in done.stderr
+    assert not (folder / ".venv").exists() and not (folder / "build").exists()
+
+
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="this machine may have a GPU")
+@pytest.mark.parametrize(
+    ("probe", "installs"), [("exit 1", ["venv", "pip"]), ("echo psutil", ["pip"])]
+)
+def test_the_gpu_tests_install_what_is_missing_only_if_they_can_then_run(folder, probe, installs):
+    answer = f"  *find_spec*) {probe} ;;\n  mplearn*)"
+    (folder.parent / "python").write_text(FAKE_PYTHON.replace("  mplearn)", answer))
+    done, steps = course(folder, "test", "--gpu")
+    assert (done.returncode, steps) == (1, []) and "found no GPU" in done.stderr
+    steps = course(folder, "test", "--gpu", "--backend", "gloo")[1]
+    assert steps == [*installs, "-m mplearn.selftest --backend gloo"]
+
+
 def test_mistakes_get_one_line(folder):
     for arguments, variables, status in [
         (["labs"], {}, 2),
