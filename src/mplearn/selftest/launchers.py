@@ -61,9 +61,9 @@ def exercise_check(backend: str, seconds: float) -> Iterator[Expectation]:
 def unbuffered_send(backend: str, seconds: float) -> Iterator[Expectation]:
     """With no trace, mplearn cannot foresee the hang, so the backend itself has to show it."""
     with tempfile.TemporaryDirectory(prefix="mplearn-") as folder:
-        options = _options(backend, _HANG_SECONDS) | {"trace": backend == "sim"}
+        options = _options(backend, _HANG_SECONDS)
         try:
-            launch.run(_both_send_first, 2, (folder,), **options)
+            launch.run(_both_send_first, 2, (folder,), **options, trace=backend == "sim")
             outcome = "finishes"
         except (DeadlockError, RankError) as error:
             is_stuck = isinstance(error, DeadlockError) or "still running" in str(error)

@@ -67,8 +67,8 @@ def resuming() -> Iterator[Expectation]:
         saved = checkpoints.latest(folders[0])
         assert saved is not None
         checkpoints.load(after, saved)
-        texts = [trainer.sample([1, 2], 3, temperature=0.05) for trainer in (after, before)]
-        yield Expectation("the sampled text", *texts)
+        got, expected = (each.sample([1, 2], 3, temperature=0.05) for each in (after, before))
+        yield Expectation("the sampled text", got, expected)
         losses = torch.cat([first, _train(after, range(2, 4))])
         yield Expectation("the losses", losses, _one_devices_losses(GPT, 4))
         dist.barrier()  # before rank 0 removes the folder
@@ -151,7 +151,8 @@ def _train(trainer: Trainer, steps: range) -> Tensor:
 
 def _one_devices_losses(config: TransformerConfig, steps: int) -> Tensor:
     """On the CPU and in float64, with torch's own AdamW and clipping."""
-    model, losses = build_gpt(config, dtype=torch.float64), []
+    model: torch.nn.Module = build_gpt(config, dtype=torch.float64)
+    losses = []
     groups = [
         {"params": [p for p in model.parameters() if p.dim() == dim], "weight_decay": decay}
         for dim, decay in [(1, 0.0), (2, 0.1)]
