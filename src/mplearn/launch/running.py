@@ -167,7 +167,7 @@ def _launch(
 
     counts_memory = survey.may_ask_for_memory
     options = replace(options, backend=backend, processes=in_processes, counts_memory=counts_memory)
-    return execute(fn, args, options)
+    return execute(fn, args, replace(options, finds_races=survey.may_make_streams))
 
 
 def _needs_processes(asked: bool | None, survey: Survey, options: RunOptions) -> bool:

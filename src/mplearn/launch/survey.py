@@ -84,8 +84,12 @@ class Survey:
 
     @property
     def may_ask_for_memory(self) -> bool:
-        words = ("memory_allocated", "memory_reserved", "memory_stats", "memory_summary")
+        words = [f"memory_{w}" for w in ("allocated", "reserved", "cached", "stats", "summary")]
         return bool(self.packages) or any(w in name for name in self._names for w in words)
+
+    @property
+    def may_make_streams(self) -> bool:
+        return "Stream" in self._names
 
     def _read(self, file: str) -> None:
         if file in self._seen:

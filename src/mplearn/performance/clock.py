@@ -1,20 +1,35 @@
 """Replay a measured run against a model of the hardware.
 
-Each rank has two streams, as a GPU does. One runs its kernels in order, and stops where the program
-waits for a call. The other runs its calls in the order of issue, a batch's transfers together.
+A stream runs its kernels in order, and stops where the program waits for a call or an event. One
+more stream runs a rank's calls in the order of issue, a batch's transfers together.
 A call starts when it is at the front on every rank that takes part, and ends on all at once.
 """
 
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from mplearn.performance.hardware import Hardware
 from mplearn.performance.matched_calls import MatchedCalls, match_calls
 from mplearn.performance.spans import Sample, Span
+from mplearn.performance.streams import SharedGpu, by_stream, with_idle_waits
 from mplearn.performance.timeline import Timeline
-from mplearn.performance.usage import Kernel, MemoryLevel, Started, Step, Usage, Waited
+from mplearn.performance.usage import (
+    Awaited,
+    Kernel,
+    MemoryLevel,
+    Recorded,
+    Started,
+    Step,
+    Usage,
+    Waited,
+)
 from mplearn.tracing.events import Event, Trace
 from mplearn.wording import count, format_bytes, format_ranks
 
@@ -40,8 +55,8 @@ def predict(trace: Trace, usage: Sequence[Usage], hardware: Hardware, nodes: int
     return Timeline(
         hardware,
         nodes,
-        tuple(tuple(sorted(rank.spans, key=attrgetter("start", "name"))) for rank in replay.ranks),
-        tuple(tuple(rank.memory) for rank in replay.ranks),
+        tuple(rank.sorted_spans() for rank in replay.ranks),
+        tuple(rank.memory() for rank in replay.ranks),
         tuple(notes),
     )
 
@@ -57,24 +72,56 @@ class _PendingCalls:
 
 
 @dataclass(eq=False)
+class _Stream:
+    steps: deque[tuple[int, Step]]  # with their places among all of the rank's steps
+    now: float = 0.0
+    is_busy: bool = False  # a shared GPU has its kernel
+
+
+@dataclass(eq=False)
 class _RankState:
+    number: int
     events: Sequence[Event]
-    steps: Iterator[Step]
-    now: float = 0.0  # on the compute stream
-    awaited: int | None = None
-    pending: dict[int, _PendingCalls] = field(default_factory=dict)  # by call, like `ends`
+    streams: dict[int, _Stream]
+    gpu: SharedGpu | None  # only if several streams have kernels
+    due: float = math.inf  # when a kernel next starts or ends on it
+    recorded: dict[tuple[int, int], float] = field(default_factory=dict)  # by stream and event
+    pending: dict[int, _PendingCalls] = field(default_factory=dict)  # by call, like the next two
+    issued: dict[int, float] = field(default_factory=dict)
     ends: dict[int, float] = field(default_factory=dict)
-    queue: deque[tuple[Event, float]] = field(default_factory=deque)  # with the time of issue
+    queue: deque[Event] = field(default_factory=deque)
     running: int = 0  # calls that are at the front, and have not ended
     front_batch: int | None = None
     front_since: float = 0.0
     latest_end: float = 0.0
     spans: list[Span] = field(default_factory=list)
-    memory: list[Sample] = field(default_factory=list)
+    levels: dict[int, Sample] = field(default_factory=dict)  # by place among the steps
+
+    @classmethod
+    def of(
+        cls, number: int, events: Sequence[Event], used: Usage, hardware: Hardware
+    ) -> _RankState:
+        queues = by_stream(used._steps)
+        computing = sum(any(isinstance(s, Kernel) for _, s in queue) for queue in queues.values())
+        streams = {stream: _Stream(queue) for stream, queue in queues.items()}
+        return cls(number, events, streams, SharedGpu(hardware) if computing > 1 else None)
+
+    def sorted_spans(self) -> tuple[Span, ...]:
+        spans = with_idle_waits(self.spans) if len(self.streams) > 1 else self.spans
+        return tuple(sorted(spans, key=attrgetter("start", "name")))
+
+    def memory(self) -> tuple[Sample, ...]:
+        """The host allocates and frees in the program's order, whichever stream is ahead."""
+        samples = [self.levels[place] for place in sorted(self.levels)]
+        times = itertools.accumulate((sample.time for sample in samples), max)
+        return tuple(Sample(time, live, saved) for time, (_, live, saved) in zip(times, samples))
 
 
 class _Replay:
-    """Each rank goes as far as it can, and goes on when one of its calls gets its end."""
+    """Each stream goes as far as it can, and goes on when what it waits for gets its time.
+
+    Only kernels that share a GPU affect one another, so only those are taken in the order of time.
+    """
 
     def __init__(
         self,
@@ -84,9 +131,10 @@ class _Replay:
         matches: Sequence[MatchedCalls],
         queued: bool,
     ) -> None:
-        self.ranks = [_RankState(events, iter(used._steps)) for events, used in zip(trace, usage)]
+        self.ranks = [_RankState.of(n, trace[n], used, hardware) for n, used in enumerate(usage)]
         self._hardware, self._queued = hardware, queued
         self._ready = deque(self.ranks)
+        self._changes: list[tuple[float, int]] = []  # a heap: when a rank's shared GPU is due
         # A call from before `restart_measuring` is not replayed, and keeps nobody waiting.
         replayed = [{s.call for s in used._steps if isinstance(s, Started)} for used in usage]
         for events, seconds in matches:
@@ -94,56 +142,77 @@ class _Replay:
             matched = _PendingCalls(calls, seconds, absent=len(calls))
             for event in calls:
                 self.ranks[event.rank].pending[event.index] = matched
+        for rank in self.ranks:
+            rank.queue += (rank.events[call] for call in sorted(rank.pending))
 
     def run(self) -> bool:
         """Whether every rank got to its end."""
         self._go_on()
-        return not any(rank.awaited is not None or rank.running for rank in self.ranks)
+        return not any(rank.running or _first_unfinished(rank) for rank in self.ranks)
 
     def run_past_any_wait(self) -> None:
         """The run did finish, so only a wrong guess at a receive's source can hold it up now."""
         self._go_on()
         for rank in self.ranks:
-            while rank.awaited is not None:
-                rank.awaited = None
+            while stream := _first_unfinished(rank):
+                stream.steps.popleft()
                 self._ready.append(rank)
                 self._go_on()
 
     def _go_on(self) -> None:
-        while self._ready:
-            rank = self._ready.popleft()
-            self._compute(rank)
+        while self._ready or self._changes:
+            rank = self._ready.popleft() if self._ready else self._advance_a_gpu()
+            while sum(self._compute(rank, *stream) for stream in rank.streams.items()):
+                pass  # one stream may have recorded the event that another waits for
             self._communicate(rank)
+            if rank.gpu and (due := rank.gpu.next_change()) != rank.due:
+                rank.due = due
+                heapq.heappush(self._changes, (due, rank.number))
 
-    def _compute(self, rank: _RankState) -> None:
-        while self._is_done_waiting(rank) and (step := next(rank.steps, None)) is not None:
+    def _advance_a_gpu(self) -> _RankState:
+        time, number = heapq.heappop(self._changes)
+        rank = self.ranks[number]
+        if rank.gpu and rank.due == time < math.inf:  # or it has changed since
+            rank.due = math.inf
+            for span in rank.gpu.advance():
+                rank.spans.append(span)
+                rank.streams[span.stream].now, rank.streams[span.stream].is_busy = span.end, False
+        return rank
+
+    def _compute(self, rank: _RankState, number: int, stream: _Stream) -> bool:
+        """Whether the stream got any further."""
+        before = len(stream.steps)
+        while stream.steps and not stream.is_busy:
+            place, step = stream.steps[0]
             match step:
+                case Kernel() if rank.gpu:
+                    rank.gpu.launch(number, step, stream.now)
+                    stream.is_busy = True
                 case Kernel(name, phase, flops, moved_bytes):
-                    end = rank.now + self._hardware.kernel_seconds(flops, moved_bytes)
-                    rank.spans.append(Span("compute", rank.now, end, name, phase))
-                    rank.now = end
+                    end = stream.now + self._hardware.kernel_seconds(flops, moved_bytes)
+                    rank.spans.append(Span("compute", stream.now, end, name, phase, stream=number))
+                    stream.now = end
                 case MemoryLevel(live, saved):
-                    rank.memory.append(Sample(rank.now, live, saved))
-                case Started(call) if call in rank.pending:
-                    rank.queue.append((rank.events[call], rank.now))
+                    rank.levels[place] = Sample(stream.now, live, saved)
+                case Started(call):
+                    rank.issued[call] = stream.now
                 case Waited(call) if call in rank.pending:
-                    rank.awaited = call
-
-    def _is_done_waiting(self, rank: _RankState) -> bool:
-        if rank.awaited is None:
-            return True
-        end = rank.ends.get(rank.awaited)
-        if end is None:
-            return False
-        if end > rank.now:
-            rank.spans.append(_span("waiting", rank.now, end, rank.events[rank.awaited]))
-            rank.now = end
-        rank.awaited = None
-        return True
+                    if call not in rank.ends:
+                        break
+                    if (end := rank.ends[call]) > stream.now:
+                        rank.spans.append(_span("waiting", stream.now, end, rank.events[call]))
+                        stream.now = end
+                case Recorded(_, event):
+                    rank.recorded[number, event] = stream.now
+                case Awaited(_, other, event):
+                    if (other, event) not in rank.recorded:
+                        break
+                    stream.now = max(stream.now, rank.recorded[other, event])
+            stream.steps.popleft()
+        return len(stream.steps) < before
 
     def _communicate(self, rank: _RankState) -> None:
-        while rank.queue:
-            event, issued = rank.queue[0]
+        while rank.queue and (event := rank.queue[0]).index in rank.issued:
             joins_front = event.batch is not None and event.batch == rank.front_batch
             if self._queued and not joins_front:
                 if rank.running:
@@ -151,7 +220,7 @@ class _Replay:
                 rank.front_batch, rank.front_since = event.batch, rank.latest_end
             rank.queue.popleft()
             rank.running += 1
-            self._arrive(rank.pending[event.index], max(issued, rank.front_since))
+            self._arrive(rank.pending[event.index], max(rank.issued[event.index], rank.front_since))
 
     def _arrive(self, matched: _PendingCalls, time: float) -> None:
         matched.start = max(matched.start, time)
@@ -167,6 +236,12 @@ class _Replay:
             if matched.seconds:
                 rank.spans.append(_span("communication", matched.start, end, event))
             self._ready.append(rank)
+
+
+def _first_unfinished(rank: _RankState) -> _Stream | None:
+    """The stream that is held at the earliest of the program's steps."""
+    unfinished = (stream for stream in rank.streams.values() if stream.steps)
+    return min(unfinished, key=lambda stream: stream.steps[0][0], default=None)
 
 
 def _span(kind: str, start: float, end: float, event: Event) -> Span:

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 
 from mplearn.performance.attention import fused_attention
 from mplearn.performance.memory import Ledger, SavedTensor
-from mplearn.performance.usage import Kernel, Started, Step, Usage, Waited
+from mplearn.performance.usage import Kernel, Started, Step, Switched, Usage, Waited
 from mplearn.performance.work import work_of
 from mplearn.torch_internals.observing import Observer, current_observer, storages_of, tensors_in
 from mplearn.torch_internals.operators import in_backward
@@ -40,15 +40,16 @@ class Meter(Observer):
 
     def started(self, event: Event) -> None:
         """The rank has issued this call."""
-        self._log(Started(event.index))
+        self.log(Started(event.index))
 
     def waited(self, event: Event) -> None:
         """The rank's wait for this call is over. A blocking call has one too."""
-        self._log(Waited(event.index))
+        self.log(Waited(event.index))
 
     def restart(self) -> None:
         self._ledger.settle()
-        self._steps[:] = [self._ledger.level]
+        switches = [step for step in self._steps if isinstance(step, Switched)]
+        self._steps[:] = [self._ledger.level, *switches[-1:]]
 
     def usage(self) -> Usage:
         self._ledger.settle()
@@ -71,9 +72,9 @@ class Meter(Observer):
     def _count(self, name: str, flops: int, moved_bytes: int) -> None:
         if self.counting and (flops or moved_bytes):
             phase = "backward" if in_backward() else "forward"
-            self._log(Kernel(name, phase, flops, moved_bytes))
+            self.log(Kernel(name, phase, flops, moved_bytes))
 
-    def _log(self, step: Step) -> None:
+    def log(self, step: Step) -> None:
         self._ledger.settle()
         self._steps.append(step)
 

@@ -27,13 +27,14 @@ def chrome_trace(
 def _slices(spans: Sequence[Span]) -> Iterator[Record]:
     # Slices on one track may not overlap, so transfers that run side by side get a track each.
     busy_until: list[float] = []
+    streams = sorted({0, *(span.stream for span in spans)})
     for span in spans:
-        track = 1
+        track = 1 + streams.index(span.stream)
         if span.kind == "communication":
             free = (lane for lane, end in enumerate(busy_until) if end <= span.start)
             lane = next(free, len(busy_until))
             busy_until[lane : lane + 1] = [span.end]
-            track = 2 + lane
+            track = 1 + len(streams) + lane
         start, end = _microseconds(span.start), _microseconds(span.end)
         yield {
             "ph": "X",
@@ -44,7 +45,8 @@ def _slices(spans: Sequence[Span]) -> Iterator[Record]:
             "dur": round(end - start, 3),
             "args": {"phase": span.phase} | ({"line": span.line} if span.line else {}),
         }
-    for track, name in enumerate(["compute", *["communication"] * len(busy_until)], start=1):
+    names = [f"compute, stream {stream}" if stream else "compute" for stream in streams]
+    for track, name in enumerate([*names, *["communication"] * len(busy_until)], start=1):
         yield {"ph": "M", "tid": track, "name": "thread_name", "args": {"name": name}}
 
 

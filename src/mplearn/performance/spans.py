@@ -12,6 +12,7 @@ class Span(NamedTuple):
     name: str  # the kernel, or the call that runs or is waited for
     phase: str  # "forward" or "backward"
     line: str = ""  # where the call was made
+    stream: int = 0  # of a kernel. The default stream is 0
 
 
 class Sample(NamedTuple):

@@ -32,7 +32,26 @@ class Waited(NamedTuple):
     call: int
 
 
-Step = Kernel | MemoryLevel | Started | Waited
+class Switched(NamedTuple):
+    stream: int  # kernels, calls and waits go to this stream from here on. The default stream is 0
+
+
+class Recorded(NamedTuple):
+    """An event marks a stream's work so far."""
+
+    stream: int
+    event: int
+
+
+class Awaited(NamedTuple):
+    """A stream waits for an event. With None the host does, and so all later work."""
+
+    waiter: int | None
+    stream: int
+    event: int
+
+
+Step = Kernel | MemoryLevel | Started | Waited | Switched | Recorded | Awaited
 
 
 @dataclass(frozen=True, repr=False)

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from mplearn.parallel import copy_to_group, reduce_from_group
 from mplearn.simulator.devices import Devices, Label, here, label_of, set_label
 from mplearn.torch_internals.groups import note_bound
+from mplearn.torch_internals.observing import tensors_in
 from mplearn.torch_internals.operators import unobserved
 
 CheckPlacement = Callable[[dist.ProcessGroup | None, str, list[Tensor]], None]
@@ -68,6 +69,7 @@ def load(
         with unobserved():
             for leaf in tree_leaves(loaded):
                 set_label(leaf, label)
+            devices.kernels.placed(tensors_in(tree_leaves(loaded)))  # so that they are counted
     return loaded
 
 

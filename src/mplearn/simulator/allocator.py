@@ -1,9 +1,8 @@
-"""The counters that torch's caching allocator would keep for a rank's GPUs."""
+"""The counters that torch's caching allocator would keep for a GPU."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -39,7 +38,7 @@ class _Statistic:
 
 
 class GpuMemory:
-    """One GPU's. Reserved memory grows as needed until `empty_cache`, and never fragments."""
+    """Reserved memory grows as needed until `empty_cache`, and never fragments."""
 
     def __init__(self) -> None:
         self.fraction = 1.0
@@ -53,7 +52,7 @@ class GpuMemory:
         """An allocation of `size` bytes is made (+1) or freed (-1)."""
         if not size:
             return
-        pool = "small_pool" if size <= _MIB else "large_pool"
+        pool = pool_of(size)
         self._add("blocks", pool, sign)
         self._add("requested", pool, sign * size)
         self._add("allocated", pool, sign * _round_up(size, _BLOCK))
@@ -102,15 +101,9 @@ class GpuMemory:
         return needed - self._counters["reserved", pool].current
 
 
-class Allocator:
-    def __init__(self) -> None:
-        self.gpus: defaultdict[int, GpuMemory] = defaultdict(GpuMemory)
-        self.before_question: Callable[[], None] = lambda: None
-
-    def of(self, gpu: int) -> GpuMemory:
-        """A GPU's counters, brought up to date."""
-        self.before_question()
-        return self.gpus[gpu]
+def pool_of(size: int) -> str:
+    """Small and large allocations never share memory."""
+    return "small_pool" if size <= _MIB else "large_pool"
 
 
 def _round_up(size: int, multiple: int) -> int:

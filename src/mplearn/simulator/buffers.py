@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from mplearn.simulator.devices import here
+from mplearn.simulator.host_waits import LOOKS
 from mplearn.simulator.operations import TorchCall
+from mplearn.simulator.regions import Region
 from mplearn.torch_internals.function_modes import storage_of
 from mplearn.torch_internals.observing import tensors_in
 from mplearn.torch_internals.operators import after_this_node, write_count
@@ -22,11 +24,6 @@ from mplearn.tracing.hazards import Hazard
 
 RACE = "gloo and NCCL, where it is a race"
 
-# Operations that bring a tensor's values into Python.
-_LOOKS = {
-    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__array__", "__repr__"),
-    *("__format__", "__bool__", "__int__", "__float__", "__index__", "__contains__"),
-}
 _OVERWRITES = {"zero_", "fill_", "copy_"}
 _USES_ONLY_FORM = ("new", "grad", "type_as", "view_as", "expand_as", "reshape_as")
 _STARTS_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -93,7 +90,7 @@ class Buffers:
             return result
         made = [tensor for tensor in tensors_in(result) if not op.is_input(tensor)]
         written = [t for t, before in zip(op.tensors, writes) if write_count(t) != before]
-        if made or written or op.name in _LOOKS or op.name == "__setitem__":  # and not just a view
+        if made or written or op.name in LOOKS or op.name == "__setitem__":  # and not just a view
             self._check_in_flight(self._touched(op))
             self._follow_leftovers(op, [*made, *written])
         return result
@@ -121,7 +118,7 @@ class Buffers:
         if not self._has_leftovers:
             return
         sources = op.tensors[1:] if op.name in _OVERWRITES else op.tensors
-        if op.name in _LOOKS:
+        if op.name in LOOKS:
             self._check_leftovers(sources)
         reduce = next(filter(None, map(_leftover_of, sources)), None)
         for tensor in results:
@@ -159,21 +156,4 @@ def _mark(tensor: Tensor, reduce: Event | None) -> None:
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
     storage = storage_of(a)
-    if storage is None or storage is not storage_of(b) or not (a.numel() and b.numel()):
-        return False
-    (a_start, a_end), (b_start, b_end) = _span(a), _span(b)
-    if a_end <= b_start or b_end <= a_start:
-        return False
-    if (a.is_contiguous() and b.is_contiguous()) or a.itemsize != b.itemsize:
-        return True
-    # Strided views can interleave without touching, so try it out.
-    taken = torch.zeros(max(a_end, b_end) // a.itemsize, dtype=torch.bool, device="cpu")
-    taken.as_strided(b.shape, b.stride(), b.storage_offset()).fill_(True)
-    return bool(taken.as_strided(a.shape, a.stride(), a.storage_offset()).any())
-
-
-def _span(tensor: Tensor) -> tuple[int, int]:
-    """The first byte of its storage that a tensor covers, and the one after its last."""
-    start = int(tensor.storage_offset())
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return start * tensor.itemsize, (start + reach + 1) * tensor.itemsize
+    return storage is not None and storage is storage_of(b) and Region.of(a).overlaps(Region.of(b))

@@ -118,7 +118,7 @@ def simulated_cuda(
         for owner, name, adapter in adapted:
             replace(owner, name, functools.partial(adapter, getattr(owner, name)), for_torch=True)
         for context in (
-            cuda_streams.stream_classes(current),
+            cuda_streams.stream_hooks(current),
             groups.nccl_is_accepted(),
             gpu_paths.gpu_only_checks_lifted(),
             gpu_paths.on_tensors_from_data(functools.partial(_note_host_tensor, current)),

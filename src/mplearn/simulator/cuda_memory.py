@@ -17,7 +17,7 @@ _summary = torch.cuda.memory_summary
 
 
 def _memory(devices: Devices, device: Any = None) -> GpuMemory:
-    return devices.allocator.of(devices.index(device))
+    return devices.kernels.memory(devices.index(device))
 
 
 def _free_and_total(devices: Devices, device: Any = None) -> tuple[int, int]:
@@ -25,10 +25,11 @@ def _free_and_total(devices: Devices, device: Any = None) -> tuple[int, int]:
     return max(0, total - _memory(devices, device).reserved), total
 
 
-def _empty_cache(devices: Devices) -> None:
-    # It asks nothing, so it does not start the counting.
-    for gpu in list(devices.allocator.gpus):
-        _memory(devices, gpu).empty_cache()
+def _resize(devices: Devices, storage: Any, size: int) -> Any:
+    """It never reaches the dispatcher."""
+    result = torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
+    devices.kernels.resized(storage)
+    return result
 
 
 def _set_fraction(devices: Devices, fraction: float, device: Any = None) -> None:
@@ -44,7 +45,7 @@ def _asks(question: Callable[[GpuMemory], Any]) -> Callable[..., Any]:
 
 
 _COMMON: dict[str, Callable[..., Any]] = {
-    "empty_cache": _empty_cache,
+    "empty_cache": lambda devices: devices.kernels.empty_cache(),
     "reset_peak_memory_stats": _asks(GpuMemory.reset_peaks),
     "reset_accumulated_memory_stats": _asks(GpuMemory.reset_totals),
 }
@@ -69,4 +70,4 @@ ANSWERS: list[tuple[Any, str, Callable[..., Any]]] = [
     for module in (package, package.memory)
     for name, answer in answers.items()
     if hasattr(module, name)
-]
+] + [(torch.UntypedStorage, "resize_", _resize)]

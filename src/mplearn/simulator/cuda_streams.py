@@ -11,10 +11,11 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
-from mplearn.simulator.devices import Devices
-from mplearn.simulator.streams import DEFAULT, Point
+from mplearn.simulator.devices import Devices, here
+from mplearn.simulator.streams import DEFAULT, HOST, Mark
+from mplearn.torch_internals.graphs import around_every_backward
 from mplearn.torch_internals.patching import patched
-from mplearn.tracing.locations import owner_of
+from mplearn.tracing.locations import UNKNOWN, owner_of
 
 _PRIORITIES = 0, -3  # the lowest and the highest
 _CUDA_TYPE = 1  # torch's number for this type of device
@@ -51,12 +52,10 @@ class SimulatedStream(_StandIn):
     def record_event(self, event: SimulatedEvent | None = None) -> SimulatedEvent:
         event = event or SimulatedEvent(self._devices)
         event.record(self)
-        if owner_of(sys._getframe(1).f_code.co_filename) == "torch":
-            event.wait()  # torch is about to wait for it, with a CPU stream that does nothing
         return event
 
     def synchronize(self) -> None:
-        self._streams.wait_stream(None, self.stream_id)
+        self._streams.wait_stream(HOST, self.stream_id)
 
     def query(self) -> bool:
         self.synchronize()  # the work is always done, and from now on the host knows it
@@ -96,12 +95,12 @@ class SimulatedEvent(_StandIn):
     def __init__(self, devices: Devices, enable_timing: bool = False) -> None:
         self._devices, self._streams, self._is_timed = devices, devices.streams, enable_timing
         self.device: torch.device | None = None
-        self._point: Point | None = None
+        self._mark: Mark | None = None
         self._seconds = 0.0
 
     @property
     def cuda_event(self) -> int:
-        return id(self) if self._point else 0
+        return id(self) if self._mark else 0
 
     event_id = cuda_event
 
@@ -112,16 +111,17 @@ class SimulatedEvent(_StandIn):
                 f"Event device {self.device.index} does not match recording stream's device "
                 f"{stream.device_index}."
             )
+        self._devices.kernels.follows_host |= self._is_timed
         self.device, self._seconds = stream.device, time.perf_counter()
-        self._point = self._streams.record(stream.stream_id)
+        self._mark = self._streams.record(stream.stream_id)
 
     def wait(self, stream: Any = None) -> None:
-        if self._point:  # a wait for an event that was never recorded does nothing
-            self._streams.wait(_or_current(self._devices, stream).stream_id, self._point)
+        if self._mark:  # a wait for an event that was never recorded does nothing
+            self._streams.wait(_or_current(self._devices, stream).stream_id, self._mark)
 
     def synchronize(self) -> None:
-        if self._point:
-            self._streams.wait(None, self._point)
+        if self._mark:
+            self._streams.wait(HOST, self._mark)
 
     def query(self) -> bool:
         self.synchronize()
@@ -131,8 +131,15 @@ class SimulatedEvent(_StandIn):
         """Milliseconds that the simulator took, which say nothing about a GPU's."""
         if not (self._is_timed and end_event._is_timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
-        if not (self._point and end_event._point):
+        if not (self._mark and end_event._mark):
             raise ValueError("Both events must be recorded before calculating elapsed time.")
+        if not all(self._streams.follows(HOST, *at[:2]) for at in (self._mark, end_event._mark)):
+            self._devices.kernels.races.complain(
+                here() or UNKNOWN,
+                "`elapsed_time` raises unless the GPU has reached both events, and nothing makes "
+                "the host wait for that.",
+                "Call `end.synchronize()` first.",
+            )
         return (end_event._seconds - self._seconds) * 1000
 
     def ipc_handle(self) -> NoReturn:
@@ -142,7 +149,7 @@ class SimulatedEvent(_StandIn):
         )
 
     def __repr__(self) -> str:
-        return f"<torch.cuda.Event {hex(self.cuda_event) if self._point else 'uninitialized'}>"
+        return f"<torch.cuda.Event {hex(self.cuda_event) if self._mark else 'uninitialized'}>"
 
 
 class _Switch:
@@ -180,6 +187,8 @@ def _default_stream(devices: Devices, device: Any = None) -> SimulatedStream:
 
 def _set_stream(devices: Devices, stream: Any) -> None:
     if isinstance(stream, SimulatedStream):
+        if stream.stream_id != DEFAULT:
+            devices.kernels.start(for_races=True)  # on this thread too
         devices.current = stream.device_index
         devices.streams.switch(stream.device_index, stream.stream_id)
 
@@ -194,6 +203,7 @@ def _new_stream(
     if "stream_id" in ids:
         return SimulatedStream(devices, ids["device_index"], ids["stream_id"])
     gpu, priority = _gpu(devices, device), max(min(priority, _PRIORITIES[0]), _PRIORITIES[1])
+    devices.kernels.start(for_races=True)
     return SimulatedStream(devices, gpu, devices.streams.new(gpu, priority))
 
 
@@ -226,7 +236,16 @@ def _exit(devices: Devices, context: Any, *exception: object) -> None:
 
 
 def _record_stream(devices: Devices, tensor: Tensor, stream: Any) -> None:
-    pass
+    if isinstance(stream, SimulatedStream):
+        devices.kernels.record_stream(tensor, stream.stream_id)
+
+
+def _cpu_stream_waits(devices: Devices, cpu_stream: Any, other: Any) -> None:
+    """The program may hand FSDP a stream or an event of its own."""
+    if isinstance(other, SimulatedStream):
+        other = other.record_event()
+    if isinstance(other, SimulatedEvent):
+        other.wait()
 
 
 # Each answer takes the rank's devices, then the call's own arguments.
@@ -242,14 +261,29 @@ ANSWERS: list[tuple[Any, str, Callable[..., Any]]] = [
     (torch.cuda.StreamContext, "__enter__", _enter),
     (torch.cuda.StreamContext, "__exit__", _exit),
     (Tensor, "record_stream", _record_stream),
+    *((torch.cpu.Stream, name, _cpu_stream_waits) for name in ("wait_stream", "wait_event")),
 ]
 
 
 @contextlib.contextmanager
-def stream_classes(current: Callable[[], Devices | None]) -> Iterator[None]:
-    """`torch.Stream` and `torch.Event` are written in C, so they can only be replaced whole."""
+def stream_hooks(current: Callable[[], Devices | None]) -> Iterator[None]:
+    real_wait = torch._C.Future.wait
+
+    def during_backward(roots: Any) -> Any:
+        devices = current()
+        return devices.kernels.during_backward(roots) if devices else contextlib.nullcontext()
+
+    def wait(future: Any) -> Any:
+        # A future that is done got its result on some stream that waited for a call.
+        if (devices := current()) and devices.streams.made and future.done():
+            streams = devices.streams
+            for other in list(streams.waited_for_calls):
+                streams.wait_stream(streams.current(devices.current), other, takes_time=False)
+        return real_wait(future)
 
     def generic(real: Any, simulated: type, new: Callable[..., Any]) -> type:
+        """`torch.Stream` and `torch.Event` are written in C, so they can only be replaced whole."""
+
         class Generic(type):
             def __instancecheck__(cls, instance: object) -> bool:
                 return isinstance(instance, (real, simulated))
@@ -271,6 +305,8 @@ def stream_classes(current: Callable[[], Devices | None]) -> Iterator[None]:
         return _new_event(devices, cls, **flags)
 
     with (
+        around_every_backward(during_backward),
+        patched(torch._C.Future, "wait", wait),
         patched(torch, "Stream", generic(torch.Stream, SimulatedStream, _new_stream)),
         patched(torch, "Event", generic(torch.Event, SimulatedEvent, new_event)),
         patched(torch.cuda.Stream, "priority_range", staticmethod(SimulatedStream.priority_range)),

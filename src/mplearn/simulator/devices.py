@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from mplearn.layout import Cluster
-from mplearn.simulator.allocator import Allocator
 from mplearn.simulator.gpu_rng import GpuRng
+from mplearn.simulator.kernels import Kernels
 from mplearn.simulator.operations import TorchCall
 from mplearn.simulator.streams import Streams
 from mplearn.torch_internals.function_modes import default_device_in_force, factories, storage_of
@@ -43,7 +43,7 @@ _FROM_TENSOR = {"tensor", "as_tensor", "asarray"}
 class Label:
     gpu: int | None  # None is the host's memory
     made_at: Location | None = field(default=None, compare=False)
-    rank: int | None = field(default=None, compare=False)  # whose GPU it is
+    owner: object = field(default=None, compare=False)  # the token of the rank whose GPU it is
 
     def __str__(self) -> str:
         return "the CPU" if self.gpu is None else f"cuda:{self.gpu}"
@@ -74,7 +74,8 @@ class Devices:
     def __init__(self, rank: int, cluster: Cluster, report: Callable[[Hazard], None]) -> None:
         self.rank, self.count = rank, cluster.gpus
         self.current, self.rng = 0, GpuRng()
-        self.streams, self.allocator = Streams(), Allocator()
+        self.streams = Streams()
+        self.kernels = Kernels(rank, self.streams, lambda: self.current, report)
         self.chosen: int | None = None  # the GPU that `set_device` or `device_id=` named
         self._cluster, self.report = cluster, report
         # The answer for a tensor whose device is unknown, once the rank has used a GPU.
@@ -198,7 +199,7 @@ class Devices:
         index = self.index(device)
         if self._guess is None or self._guess.index != index:
             self._guess = torch.device("cuda", index)
-        return Label(index, here(), self.rank)
+        return Label(index, here(), self.kernels.token)
 
     def _common_label(self, op: TorchCall) -> Label | None:
         """The device of the call's tensors, after checking that they have one in common."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +13,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mplearn.simulator.buffers import Buffers
+from mplearn.simulator.call_streams import CallStreams
 from mplearn.simulator.devices import Devices
 from mplearn.simulator.operations import TorchCall
+from mplearn.simulator.options import RunOptions
 from mplearn.torch_internals.function_modes import is_operator, switch_on
 from mplearn.torch_internals.operators import Request
 from mplearn.tracing.events import Event
@@ -35,6 +38,7 @@ class RankObserver(TorchFunctionMode):
     def __init__(self, devices: Devices | None, buffers: Buffers) -> None:
         super().__init__()
         self.devices, self.buffers = devices, buffers
+        self._calls = devices and CallStreams(devices.kernels)
         self._inside = False  # within a torch function, where torch has taken this mode off
 
     def start_if_needed(self) -> None:
@@ -43,6 +47,8 @@ class RankObserver(TorchFunctionMode):
 
     def started(self, event: Event, request: Request) -> None:
         self.buffers.started(event, request.inputs, request.outputs)
+        if self._calls:
+            self._calls.started(event, request)
 
     def waited(self, event: Event, outputs: list[Tensor]) -> None:
         """The call's results have just been written to `outputs`."""
@@ -50,11 +56,20 @@ class RankObserver(TorchFunctionMode):
 
     def finished(self, event: Event, on_host: bool) -> None:
         """After each wait on the call's handle, the first included."""
+        if self._calls:
+            self._calls.finished(event, on_host)
 
     @contextlib.contextmanager
-    def watching_kernels(self, from_start: bool) -> Iterator[None]:
+    def watching_kernels(self, options: RunOptions) -> Iterator[None]:
         """Around the rank's whole program."""
-        yield
+        kernels = self.devices and self.devices.kernels
+        if kernels:
+            kernels.follows_host = options.measure  # for the timeline
+            if options.counts_memory or options.finds_races:
+                kernels.knows_all_memory = True
+                kernels.start(for_races=options.finds_races)
+        with contextlib.closing(kernels) if kernels else contextlib.nullcontext():
+            yield
 
     @contextlib.contextmanager
     def during_backward(self) -> Iterator[None]:
@@ -79,6 +94,8 @@ class RankObserver(TorchFunctionMode):
             if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
                 return op.call()  # the network checks these
             call = (lambda: devices.run(op)) if devices else op.call
+            if devices and (devices.kernels.follows_host or devices.kernels.is_watching):
+                call = functools.partial(devices.kernels.run, op, call)
             return self.buffers.run(op, call) if self.buffers.need_watching else call()
         finally:
             self._inside = was_inside

@@ -16,17 +16,18 @@ from mplearn.torch_internals.observing import tensors_in
 from mplearn.tracing.locations import owner_of
 
 
-def _in_torch(names: str) -> tuple[str, ...]:
+def in_torch(names: str) -> tuple[str, ...]:
     return tuple(os.path.join(os.path.dirname(torch.__file__), name) for name in names.split())
 
 
 # These files only pass a call on.
-_RELAYS = _in_torch("overrides.py _tensor.py functional.py nn/functional.py utils/_device.py")
+_RELAYS = in_torch("overrides.py _tensor.py functional.py nn/functional.py utils/_device.py")
 # These act for the program: a layer's mistakes are those of whoever feeds it.
-_AGENTS = _in_torch("nn/modules/ utils/data/")
+_AGENTS = in_torch("nn/modules/ utils/data/")
 # These move a tensor to their mesh's device, if they find it elsewhere.
-_MOVERS = _in_torch("distributed/tensor/ distributed/fsdp/")
-_SERIALIZERS = _in_torch("serialization.py")
+_MOVERS = in_torch("distributed/tensor/ distributed/fsdp/")
+_MESHES = in_torch("distributed/device_mesh.py distributed/_mesh_layout.py")  # always on the host
+_SERIALIZERS = in_torch("serialization.py")
 
 
 class TorchCall:
@@ -52,6 +53,10 @@ class TorchCall:
     @property
     def by_mover(self) -> bool:
         return self._file.startswith(_MOVERS)
+
+    @property
+    def by_mesh(self) -> bool:
+        return self._file in _MESHES
 
     @property
     def by_serializer(self) -> bool:

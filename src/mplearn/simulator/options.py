@@ -21,4 +21,7 @@ class RunOptions:
     may_spawn: bool = False  # the program may turn out to be the parent of its ranks
     spawned: bool = False  # these are the ranks that it has started
     trace: bool = True  # whether the calls are kept, which slows real ranks and takes memory
-    counts_memory: bool = False  # simulated GPUs count memory and follow streams from the start
+    counts_memory: bool = (
+        False  # simulated GPUs count memory from the start, not the first question
+    )
+    finds_races: bool = False  # they look for races from the start, not from the first new stream

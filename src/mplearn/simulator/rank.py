@@ -87,7 +87,7 @@ class SimulatedRank:
 
     @contextlib.contextmanager
     def running_program(self) -> Iterator[None]:
-        kernels = self.observer.watching_kernels(self.options.counts_memory)
+        kernels = self.observer.watching_kernels(self.options)
         with self.meter or contextlib.nullcontext(), kernels:
             yield
 

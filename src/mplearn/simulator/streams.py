@@ -6,19 +6,25 @@ stream, and the host, knows how far every other stream must have come.
 
 from __future__ import annotations
 
+import bisect
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-StreamId = int | str  # a string is NCCL's own stream, by the name of its process group
-Clock = dict[StreamId, int]  # never changed in place, so that points and threads can share one
+from mplearn.performance.meter import current_meter
+from mplearn.performance.usage import Awaited, Recorded, Step, Switched
+from mplearn.torch_internals.graphs import next_node_number
 
+StreamId = int | str  # a string is NCCL's own stream, by the name of its process group
+Clock = dict[StreamId, int]  # never changed in place, so that marks and threads can share one
+
+HOST = None
 DEFAULT = 0  # the default streams of a rank's GPUs count as one
 _POOL_SIZE = 32  # for each GPU and priority. After that many, torch hands out the first one again
 
 
-class Point(NamedTuple):
+class Mark(NamedTuple):
     """What an event records: a stream's work so far, with all that the stream has waited for."""
 
     stream: StreamId
@@ -26,59 +32,88 @@ class Point(NamedTuple):
     clock: Clock
 
 
-class _ThisThread(threading.local):
+class _ThreadStreams(threading.local):
     def __init__(self) -> None:
         self.current: dict[int, int] = {}  # by GPU
+        self.switches: dict[int, list[tuple[int, int]]] = {}  # by GPU: (next node's number, stream)
+        self.follow_backward: Callable[[], None] | None = None
 
 
 class Streams:
     def __init__(self) -> None:
-        self.on_new_stream: Callable[[], None] = lambda: None
         self.made: list[tuple[int, int, int]] = []  # GPU, priority, place in pool; from stream 1 on
+        self.thread = _ThreadStreams()
+        self.waited_for_calls: set[int] = set()
         self._handed_out: Counter[tuple[int, int]] = Counter()
-        self._epochs: defaultdict[StreamId, int] = defaultdict(lambda: 1, {DEFAULT: 1})
-        self._clocks: dict[StreamId | None, Clock] = {None: {}}  # None is the host
-        self._thread = _ThisThread()
+        # An epoch is a stream's work between two records. It is what the clocks count.
+        self.epochs: defaultdict[StreamId, int] = defaultdict(lambda: 1, {DEFAULT: 1})
+        self._clocks: dict[StreamId | None, Clock] = {HOST: {}}
 
     def new(self, gpu: int, priority: int) -> int:
         place = gpu, priority, self._handed_out[gpu, priority] % _POOL_SIZE
         self._handed_out[gpu, priority] += 1
         if place not in self.made:
             self.made.append(place)
-        self.on_new_stream()
         return self.made.index(place) + 1
 
+    def follow_backward(self) -> None:
+        """Within backward: switch to the stream of the node that is running."""
+        if self.thread.follow_backward:
+            self.thread.follow_backward()
+
     def current(self, gpu: int) -> int:
-        return self._thread.current.get(gpu, DEFAULT)
+        self.follow_backward()
+        return self.thread.current.get(gpu, DEFAULT)
 
     def switch(self, gpu: int, stream: int) -> None:
-        self._thread.current[gpu] = stream
+        if stream != self.current(gpu):
+            self.thread.current[gpu] = stream
+            self.thread.switches.setdefault(gpu, []).append((next_node_number(), stream))
+            _tell_meter(Switched(stream))
 
-    def record(self, stream: StreamId) -> Point:
-        epoch = self._epochs[stream]
-        self._epochs[stream] += 1
-        return Point(stream, epoch, self._clocks.get(stream, {}) | {stream: epoch})
+    def current_at(self, gpu: int, node_number: int) -> int:
+        """The stream that was current when autograd made a node."""
+        switches = self.thread.switches.get(gpu, [])
+        place = bisect.bisect_right(switches, node_number, key=lambda switch: switch[0])
+        return switches[place - 1][1] if place else DEFAULT
 
-    def wait(self, stream: StreamId | None, point: Point) -> None:
-        """Hold a stream's later work, or with None the host, until `point` is reached."""
+    def record(self, stream: StreamId) -> Mark:
+        epoch = self.epochs[stream]
+        self.epochs[stream] += 1
+        if isinstance(stream, int):
+            _tell_meter(Recorded(stream, epoch))
+        return Mark(stream, epoch, self._clocks.get(stream, {}) | {stream: epoch})
+
+    def wait(self, stream: StreamId | None, mark: Mark, takes_time: bool = True) -> None:
+        """Hold the later work of a stream, or of the host, until `mark` is reached."""
         clock = self._clocks.get(stream, {})
-        later = {other: at for other, at in point.clock.items() if at > clock.get(other, 0)}
+        later = {other: at for other, at in mark.clock.items() if at > clock.get(other, 0)}
         self._clocks[stream] = clock | later
+        if takes_time and not isinstance(stream, str) and isinstance(mark.stream, int):
+            _tell_meter(Awaited(stream, mark.stream, mark.epoch))
 
-    def wait_stream(self, stream: StreamId | None, other: StreamId) -> None:
+    def wait_stream(
+        self, stream: StreamId | None, other: StreamId, takes_time: bool = True
+    ) -> None:
         if stream != other:
-            self.wait(stream, self.record(other))
+            self.wait(stream, self.record(other), takes_time)
 
     def synchronize(self, gpu: int) -> None:
         """The host waits for every stream of a GPU."""
-        for stream in list(self._epochs):
-            if isinstance(stream, str) or stream == DEFAULT or self.made[stream - 1][0] == gpu:
-                self.wait_stream(None, stream)
+        calls = [stream for stream in list(self.epochs) if isinstance(stream, str)]
+        own = [number for number, place in enumerate(self.made, start=1) if place[0] == gpu]
+        for stream in (DEFAULT, *own, *calls):
+            self.wait_stream(HOST, stream)
 
     def follows(self, stream: StreamId | None, other: StreamId, epoch: int) -> bool:
         """Whether work that `stream` gets now must run after `other`'s work of that epoch."""
         return (
             stream == other
-            or self._clocks[None].get(other, 0) >= epoch
+            or self._clocks[HOST].get(other, 0) >= epoch
             or self._clocks.get(stream, {}).get(other, 0) >= epoch
         )
+
+
+def _tell_meter(step: Step) -> None:
+    if meter := current_meter():
+        meter.log(step)

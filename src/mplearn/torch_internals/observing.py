@@ -80,14 +80,14 @@ class Observer(TorchDispatchMode):
         return out
 
 
-def _hide_from_the_compiler(function: Any) -> None:
+def hide_from_the_compiler(function: Any) -> None:
     """What `torch.compiler.disable` does, without its import."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-_hide_from_the_compiler(Observer.__torch_dispatch__)
+hide_from_the_compiler(Observer.__torch_dispatch__)
 
 
 def current_observer() -> Observer | None:

@@ -27,6 +27,7 @@ LEGEND = {
 }
 _LANES = {"communication": (0.14, 0.26)}  # the top and the height, from the middle of a rank's row
 _COMPUTE_LANE = (-0.4, 0.5)
+_ABOUT_STREAMS = "Each stream has its own line of kernels. The default stream is at the top."
 _LABELLED_RANKS = 8  # beyond this, a lane is too thin for the calls' names
 _LETTERS_ACROSS = 135  # how many letters of a call's name would fill the chart's width
 _MOST_PANELS, _PANELS_UNASKED = 8, 4
@@ -37,7 +38,9 @@ def draw_timeline(timeline: Timeline) -> Picture:
     _check(timeline, "draw_timeline")
     ranks, total = len(timeline.spans), timeline.seconds
     unit, scale = time_unit(total)
-    notes = "\n".join(textwrap.fill(note, 120) for note in timeline.notes)
+    has_streams = any(span.stream for spans in timeline.spans for span in spans)
+    remarks = [*timeline.notes, *[_ABOUT_STREAMS] * has_streams]
+    notes = "\n".join(textwrap.fill(note, 120) for note in remarks)
     height = 1.4 + min(0.55 * ranks, 3.4 + 0.1 * ranks, 10) + 0.17 * len(notes.splitlines())
     picture = Picture(9, height, f"{timeline.summary()}. Each rank's compute and communication.")
     axes = picture.add_subplot()
@@ -110,10 +113,16 @@ def _check(timeline: object, function: str) -> None:
 
 
 def draw_rank(axes: Axes, rank: int, spans: Sequence[Span], scale: float, outline: float) -> None:
-    looks = [span.phase if span.kind == "compute" else span.kind for span in spans]
-    for look, bars in bars_by_look(spans, looks, scale).items():
-        top, thickness = _LANES.get(look, _COMPUTE_LANE)
-        axes.broken_barh(bars, (rank + top, thickness), linewidth=outline, **LOOKS[look])
+    """Streams divide the compute lane among them, with the default stream at the top."""
+    streams = sorted({0, *(span.stream for span in spans)})
+    for place, stream in enumerate(streams):
+        own = [span for span in spans if span.stream == stream]
+        looks = [span.phase if span.kind == "compute" else span.kind for span in own]
+        for look, bars in bars_by_look(own, looks, scale).items():
+            top, thickness = _LANES.get(look, _COMPUTE_LANE)
+            if look in ("forward", "backward"):
+                top, thickness = top + thickness * place / len(streams), thickness / len(streams)
+            axes.broken_barh(bars, (rank + top, thickness), linewidth=outline, **LOOKS[look])
 
 
 def bars_by_look(

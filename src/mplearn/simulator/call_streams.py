@@ -1,0 +1,68 @@
+"""Communication on streams. NCCL runs the calls of each process group on a stream of its own.
+
+That stream waits for the stream that is current when a call starts. Each `wait()` makes the stream
+that is current then wait for the call. The host goes on, unless the group uses gloo.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from mplearn.performance.meter import current_meter
+from mplearn.simulator.kernels import Kernels
+from mplearn.simulator.streams import HOST, Mark
+from mplearn.torch_internals.operators import Request
+from mplearn.tracing.events import Event
+
+
+class _QueuedCall(NamedTuple):
+    end: Mark
+    gpu: int
+    uses_gloo: bool
+
+
+class CallStreams:
+    """One rank's."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels, self._streams = kernels, kernels.streams
+        self._calls: dict[int, _QueuedCall] = {}  # by the event's index
+
+    def started(self, event: Event, request: Request) -> None:
+        kernels, streams = self._kernels, self._streams
+        if not kernels.finds_races:
+            return
+        inputs, outputs = kernels.placed(request.inputs), kernels.placed(request.outputs)
+        if event.kind == ("broadcast" if event.rank == event.root else "reduce"):
+            outputs = []  # this rank's buffer is only read
+        uses_gloo = str(dist.get_backend(request.group)) == "gloo"
+        is_on_gpu = inputs or outputs or event.kind == "barrier"
+        if uses_gloo and not is_on_gpu:
+            return
+        gpu = next((block.gpu for _, _, block in (*inputs, *outputs)), kernels.current_gpu())
+        work, own = kernels.work(event.call, gpu), event.group_name
+        streams.wait_stream(own, work.stream)
+        work = work._replace(stream=own, epoch=streams.epochs[own])
+        for buffers, writes in ((outputs, True), (inputs, False)):
+            for placed in buffers:
+                kernels.access(work, placed, writes)
+        kernels.races.in_flight.add((own, work.epoch))
+        self._calls[event.index] = _QueuedCall(streams.record(own), gpu, uses_gloo)
+
+    def finished(self, event: Event, on_host: bool) -> None:
+        if not self._kernels.follows_host:
+            return
+        streams, call = self._streams, self._calls.get(event.index)
+        stream = streams.current(call.gpu if call else self._kernels.current_gpu())
+        if call:
+            self._kernels.races.in_flight.discard((call.end.stream, call.end.epoch))
+            streams.waited_for_calls.add(stream)
+            streams.wait(stream, call.end)
+        if streams.made and (meter := current_meter()):
+            meter.waited(event)  # this may be a second wait, on another stream
+        if event.kind == "barrier" or "object" in event.call:  # objects are copied to the host
+            streams.wait_stream(HOST, stream)
+        elif call and (on_host or call.uses_gloo):  # the host learns only of the call's end
+            streams.wait(HOST, streams.record(stream)._replace(clock=call.end.clock))

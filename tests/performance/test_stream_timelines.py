@@ -1,0 +1,137 @@
+"""Timelines of programs with streams, worked out by hand."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import cuda
+
+import mplearn
+from mplearn.performance import Hardware, Link, restart_measuring
+from mplearn.viz import draw_timeline
+
+LINK = Link(bandwidth=4, latency=0)  # one float32 a second
+TOY = Hardware(
+    name="toy",
+    matmul_flops=2,
+    memory_bytes=1e9,
+    memory_bandwidth=1e30,
+    within_node=LINK,
+    between_nodes=LINK,
+    kernel_latency=0,
+)
+
+
+def matmul(seconds):
+    torch.empty(1, seconds, device="cuda") @ torch.empty(seconds, 1, device="cuda")
+
+
+def all_reduce(seconds, **options):
+    return dist.all_reduce(torch.empty(seconds, device="cuda"), **options)
+
+
+def timeline_of(step, hardware=TOY):
+    run = mplearn.run(lambda: step(cuda.Stream()), 2, gpus=True, measure=True)
+    assert not run.hazards
+    return run.timeline(hardware)
+
+
+def spans(timeline, kind):
+    return [(span.start, span.end) for span in timeline.spans[0] if span.kind == kind]
+
+
+def overlapped(side):
+    matmul(2)
+    side.wait_stream(cuda.current_stream())
+    with cuda.stream(side):
+        all_reduce(10)
+        matmul(1)
+    matmul(6)
+    cuda.current_stream().wait_stream(side)
+    matmul(3)
+
+
+def test_a_blocking_call_holds_only_its_stream(tmp_path):
+    timeline = timeline_of(overlapped)
+    assert spans(timeline, "communication") == [(2, 12)]
+    assert spans(timeline, "compute") == [(0, 2), (2, 8), (12, 13), (13, 16)]
+    assert spans(timeline, "waiting") == [(8, 12)]  # only while no stream computes
+    times = [sample.time for sample in timeline.memory[0]]
+    assert times == sorted(times)
+
+    timeline.to_perfetto(tmp_path / "trace.json")
+    records = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    tracks = {r["tid"]: r["args"]["name"] for r in records if r["name"] == "thread_name"}
+    starts = [(tracks[r["tid"]], r["ts"]) for r in records if r["name"] == "mm" and r["pid"] == 1]
+    assert starts == [
+        ("compute", 0),
+        ("compute", 2e6),
+        ("compute, stream 1", 12e6),
+        ("compute", 13e6),
+    ]
+
+    (axes,) = draw_timeline(timeline).axes
+    boxes = [path.get_extents() for bars in axes.collections for path in bars.get_paths()]
+    assert [(box.x0, box.x1) for box in boxes if -0.3 < box.y0 < 0] == [(12, 13)]
+
+
+@pytest.mark.parametrize(
+    ("wait", "start"),
+    [
+        (lambda side: None, 0),
+        (lambda side: cuda.default_stream().record_event().wait(side), 5),
+        (lambda side: cuda.synchronize(), 5),
+        (lambda side: torch.empty(1, device="cuda").item(), 5),
+    ],
+)
+def test_a_call_starts_after_the_stream_that_issued_it(wait, start):
+    def step(side):
+        matmul(5)
+        wait(side)
+        matmul(1)
+        with cuda.stream(side):
+            all_reduce(2)
+
+    assert spans(timeline_of(step), "communication") == [(start, start + 2)]
+
+
+def test_each_wait_holds_the_stream_that_is_current():
+    def step(side):
+        with cuda.stream(side):
+            matmul(100)
+            restart_measuring()
+            handle = all_reduce(4, async_op=True)
+            handle.wait()
+            matmul(1)
+        matmul(2)
+        handle.wait()
+        matmul(1)
+
+    assert spans(timeline_of(step), "compute") == [(0, 2), (4, 6), (4, 6)]
+
+
+def test_kernels_share_the_matmul_rate_and_the_bandwidth():
+    def step(side):
+        matmul(4)
+        with cuda.stream(side):
+            matmul(2)
+
+    assert sorted(spans(timeline_of(step), "compute")) == [(0, 4), (0, 6)]
+    small_kernels = dataclasses.replace(TOY, kernel_latency=10)
+    assert spans(timeline_of(step, small_kernels), "compute") == [(0, 10), (0, 10)]
+
+
+def test_backward_runs_on_forwards_streams():
+    def step(side):
+        a, b = (torch.empty(4, 4, device="meta", requires_grad=True) for _ in range(2))
+        with cuda.stream(side):
+            left = a @ a
+        right = b @ b
+        cuda.current_stream().wait_stream(side)
+        (left + right).sum().backward()
+
+    matmuls = [span for span in timeline_of(step).spans[0] if span.name == "mm"]
+    backward = sorted((s.start, s.stream) for s in matmuls if s.phase == "backward")
+    assert backward == [(128, 0), (128, 1), (256, 0), (256, 1)]
