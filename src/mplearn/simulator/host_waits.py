@@ -24,20 +24,22 @@ def looks(op: TorchCall) -> bool:
 
 
 def gpus_waited_for(
-    op: TorchCall, args: Any, kwargs: dict[str, Any], gpu_of: Callable[[Tensor, bool], int | None]
+    op: TorchCall, args: Any, kwargs: dict[str, Any], places_of: Callable[[Tensor], set[int | None]]
 ) -> list[int]:
     """It waits if it looks at values, or copies between the host and a GPU without `non_blocking`.
 
-    `args` and `kwargs` are as the program gave them.
+    `args` and `kwargs` are as the program gave them. In doubt it waits, since that raises no alarm.
     """
     blocks = not (kwargs.get("non_blocking") or any(arg is True for arg in args))
     if not (looks(op) or (op.name in _COPIES and blocks)):
         return []
-    places = {gpu_of(tensor, op.by_user) for tensor in op.tensors}  # None is the host
+    # What torch made for itself and is on no known GPU, such as Adam's step count, is on the host.
+    ends = [each if op.by_user or len(each) == 1 else {None} for each in map(places_of, op.tensors)]
     if op.is_placed and op.label:
-        places.add(op.label.gpu)
+        ends.append({op.label.gpu})
     if looks(op) or _has_python_data(op, args):
-        places.add(None)
+        ends.append({None})
+    places = set().union(*ends) if len(ends) > 1 else set()
     return [gpu for gpu in places if gpu is not None] if None in places else []
 
 

@@ -19,7 +19,7 @@ from mplearn.simulator import host_waits
 from mplearn.simulator.allocator import GpuMemory
 from mplearn.simulator.backward_streams import BackwardStreams
 from mplearn.simulator.operations import TorchCall, in_torch
-from mplearn.simulator.races import Access, GpuBlock, StreamWork, Races
+from mplearn.simulator.races import Access, GpuBlock, Races, StreamWork
 from mplearn.simulator.regions import Region
 from mplearn.simulator.storages import GpuStorages
 from mplearn.simulator.streams import DEFAULT, HOST, Streams
@@ -80,10 +80,19 @@ class Kernels(KernelMode):
             self._thread.is_watched = True
             self.switch_on()
 
-    def close(self) -> None:
+    @contextlib.contextmanager
+    def on_this_thread(self) -> Iterator[None]:
         if self.is_watching:
-            self.switch_off()
-            self._storages.close()
+            self.start()
+        try:
+            yield
+        finally:
+            if self._thread.is_watched:
+                self._thread.is_watched = False
+                self.switch_off()
+
+    def close(self) -> None:
+        self._storages.close()
 
     def memory(self, gpu: int) -> GpuMemory:
         """A GPU's counters, brought up to date."""
@@ -136,7 +145,7 @@ class Kernels(KernelMode):
             self._thread.call = outer
         if not self.follows_host:
             return result
-        for gpu in host_waits.gpus_waited_for(op, args, kwargs, self._gpu_of):
+        for gpu in host_waits.gpus_waited_for(op, args, kwargs, self._places_of):
             if self.finds_races and host_waits.looks(op):
                 self._use(self.work(op.name, gpu), self.placed(op.tensors), [])
             self.streams.wait_stream(HOST, self.streams.current(gpu))
@@ -189,13 +198,19 @@ class Kernels(KernelMode):
                 found.append(Placed(tensor, storage, block))
         return found
 
-    def access(self, work: StreamWork, placed: Placed, writes: bool, is_indexed: bool = False) -> None:
+    def access(
+        self, work: StreamWork, placed: Placed, writes: bool, is_indexed: bool = False
+    ) -> None:
         self.races.access(placed.block, Access(work, Region.of(placed.tensor), writes, is_indexed))
         if placed.block.borrowed:
             self._storages.note_where_freed(placed.storage, placed.block)
 
     def _use(
-        self, work: StreamWork, read: list[Placed], written: list[Placed], indexed: Tensor | None = None
+        self,
+        work: StreamWork,
+        read: list[Placed],
+        written: list[Placed],
+        indexed: Tensor | None = None,
     ) -> None:
         # A copy between two GPUs waits for the current streams of both, and both wait for it.
         gpus = {placed.block.gpu for placed in (*read, *written)}
@@ -229,13 +244,14 @@ class Kernels(KernelMode):
         is_torchs = not has_inputs and (in_backward() or _origin(sys._getframe(1))[1])
         return self._last_gpu if is_torchs else None
 
-    def _gpu_of(self, tensor: Tensor, may_guess: bool) -> int | None:
+    def _places_of(self, tensor: Tensor) -> set[int | None]:
+        """Where it may be. None is the host."""
         for storage in storages_of(tensor):
             if label := getattr(storage, "mplearn_label", None):
-                return label.gpu
+                return {label.gpu}
             if self.is_watching and (block := self._storages.find(storage, self.current_gpu())):
-                return block.gpu
-        return self.current_gpu() if may_guess else None
+                return {block.gpu}
+        return {None, self.current_gpu()}
 
 
 def _origin(frame: FrameType | None) -> tuple[Location, bool]:

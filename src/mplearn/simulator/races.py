@@ -57,7 +57,9 @@ class GpuBlock:
     owner: int | None  # the stream that allocated it, if that is known
     # By stream, oldest first: the latest read and the latest write of each region.
     history: dict[StreamId, dict[object, Access]] = field(default_factory=dict)
-    borrowed: dict[StreamId, StreamWork] = field(default_factory=dict)  # other streams' latest kernels
+    borrowed: dict[StreamId, StreamWork] = field(
+        default_factory=dict
+    )  # other streams' latest kernels
     recorded_on: tuple[int, ...] = ()  # by `record_stream`
     freed_at: Location | None = None
     may_reuse: list[_EarlyFree] | None = None  # memory that the allocator could have given it
@@ -112,15 +114,15 @@ class Races:
     def _unordered(self, block: GpuBlock, work: StreamWork) -> Iterator[Access]:
         """The block's accesses that may still be running when `work` runs, latest first."""
         for stream, accesses in reversed(list(block.history.items())):
-            if stream == work.stream or not accesses:
+            if stream == work.stream or not (latest_first := list(accesses.values())[::-1]):
                 continue
-            for earlier in reversed(list(accesses.values())):
+            for earlier in latest_first:
                 if self._follows(work.stream, earlier.work):
                     break
                 # To use a buffer before any `wait()` is a hazard of its own.
                 if (stream, earlier.work.epoch) not in self.in_flight:
                     yield earlier
-            if self._follows(HOST, next(reversed(accesses.values())).work):
+            if self._follows(HOST, latest_first[0].work):
                 block.history.pop(stream, None)
 
     def _report_race(self, earlier: Access, later: Access) -> None:

@@ -77,10 +77,13 @@ class SimulatedRank:
     @contextlib.contextmanager
     def on_this_thread(self) -> Iterator[None]:
         _this_thread.is_simulated = self.options.backend == "sim"
+        kernels = (
+            self.devices.kernels.on_this_thread() if self.devices else contextlib.nullcontext()
+        )
         try:
             self.observer.start_if_needed()
             # Backward must stay on the thread that starts it, which is the one that is observed.
-            with torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False), kernels:
                 yield
         finally:
             function_modes.switch_all_off()

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from mplearn.simulator.allocator import GpuMemory
-from mplearn.simulator.races import GpuBlock, StreamWork, Races
+from mplearn.simulator.races import GpuBlock, Races, StreamWork
 from mplearn.simulator.streams import DEFAULT
 from mplearn.torch_internals.kernels import own_storage, rank_of_gpu_shard
 from mplearn.torch_internals.observing import storages_of, tensors_in
@@ -105,7 +105,7 @@ class GpuStorages:
             self._races.allocated(block, work.asked_on)
 
     def _release(self, key: int) -> None:
-        block = self._blocks.pop(key)
         self._witnesses.pop(key, None)
-        self.gpus[block.gpu].count(block.size, -1)
-        self._races.freed(block)
+        if block := self._blocks.pop(key, None):  # two threads may have found it at once
+            self.gpus[block.gpu].count(block.size, -1)
+            self._races.freed(block)
