@@ -1,0 +1,56 @@
+"""Classes that only a CUDA build of torch has: `torch.cuda.FloatTensor` and kin, and NCCL's options."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mplearn.torch_internals.patching import patched
+
+_KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+
+
+class CudaTensorType(type):
+    on_cpu: Any
+    dtype: torch.dtype
+
+    def __call__(cls, *args: Any, device: Any = None) -> Tensor:
+        return cls.on_cpu(*args).cuda(device)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Tensor) and instance.is_cuda and instance.dtype == cls.dtype
+
+
+def _tensor_type(name: str) -> CudaTensorType:
+    on_cpu = getattr(torch, name)
+    members = {"on_cpu": on_cpu, "dtype": on_cpu.dtype, "is_cuda": True, "__module__": "torch.cuda"}
+    return CudaTensorType(name, (), members)
+
+
+_TENSOR_TYPES = [_tensor_type(f"{kind}Tensor") for kind in _KINDS]
+
+
+class ProcessGroupNCCL:
+    """Its options tune NCCL, and change no result."""
+
+    NCCLConfig = SimpleNamespace
+
+    class Options:
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.is_high_priority_stream, self.config = is_high_priority_stream, SimpleNamespace()
+
+
+@contextlib.contextmanager
+def cuda_types() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for kind in _TENSOR_TYPES:
+            stack.enter_context(patched(torch.cuda, kind.__name__, kind))
+        if not hasattr(dist, "ProcessGroupNCCL"):
+            stack.enter_context(patched(dist, "ProcessGroupNCCL", ProcessGroupNCCL))
+        yield
