@@ -31,7 +31,7 @@ from mplearn.launch.messages import Posted, Returned
 from mplearn.launch.over_gloo import GlooTransport
 from mplearn.launch.owner import Owner
 from mplearn.simulator.hooks import communicating, rank_hooks
-from mplearn.simulator.isolation import TORCH_VARIABLES
+from mplearn.simulator.isolation import SIMULATION_VARIABLES
 from mplearn.simulator.network import Leftovers
 from mplearn.simulator.options import RunOptions
 from mplearn.simulator.process_calls import RankDebugger
@@ -145,7 +145,7 @@ class _RankProcess:
             real_start(thread)
 
         real_start = threading.Thread.start
-        os.environ.update(TORCH_VARIABLES)
+        os.environ.update(SIMULATION_VARIABLES)
         yield intercept(start_call)
         yield from rank_hooks(current, self._options, self._new_store)
         yield default_timeout(self._timeout())

@@ -5,6 +5,7 @@ Each adapter takes the real function and the rank's devices, then the call's own
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,16 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mplearn.parallel import copy_to_group, reduce_from_group
+from mplearn.simulator.cuda_types import CudaTensorType
 from mplearn.simulator.devices import Devices, Label, here, label_of, set_label
+from mplearn.torch_internals.function_modes import default_device_in_force
 from mplearn.torch_internals.groups import note_bound
 from mplearn.torch_internals.observing import tensors_in
 from mplearn.torch_internals.operators import unobserved
 
 CheckPlacement = Callable[[dist.ProcessGroup | None, str, list[Tensor]], None]
+
+_CPU = torch.device("cpu")
 
 
 def cpu_for_cuda(real: Any, devices: Devices, *args: Any, **kwargs: Any) -> Any:
@@ -31,9 +36,24 @@ def cpu_for_cuda(real: Any, devices: Devices, *args: Any, **kwargs: Any) -> Any:
     return real(*map(swap, args), **{name: swap(value) for name, value in kwargs.items()})
 
 
-def fork_rng(real: Any, gpus: Devices, /, devices: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """By default it saves the state of every GPU, and torch is told that there is none."""
-    return real([gpus.current] if devices is None else devices, *args, **kwargs)
+def device_module(real: Any, devices: Devices, device: Any = None) -> Any:
+    return real("cuda" if device is None else device)
+
+
+def default_device(real: Any, devices: Devices) -> torch.device:
+    device = default_device_in_force()
+    return (
+        torch.device("cuda", devices.index(device)) if device and device.type == "cuda" else real()
+    )
+
+
+def default_tensor_type(real: Any, devices: Devices, kind: Any) -> None:
+    if isinstance(kind, str) and kind.startswith("torch.cuda."):
+        kind = getattr(torch.cuda, kind.removeprefix("torch.cuda."))
+    on_gpu = isinstance(kind, CudaTensorType)
+    real(kind.on_cpu if on_gpu else kind)
+    if on_gpu or default_device_in_force():
+        torch.set_default_device("cuda" if on_gpu else None)
 
 
 def autocast_is_enabled(real: Any, devices: Devices, device_type: str = "cuda") -> bool:
@@ -102,11 +122,28 @@ def ddp(
     real(wrapper, module, None, None, *args, **kwargs)
     if (label := label_of(parameters[0])) and label.gpu is not None:
         wrapper.device = torch.device("cuda", label.gpu)
-    if device_ids:  # with them, DDP moves the inputs
-        gpu = f"cuda:{devices.index(device_ids[0])}"
-        wrapper.register_forward_pre_hook(
-            lambda _, *inputs: tree_map_only(Tensor, lambda x: x.to(gpu), inputs), with_kwargs=True
-        )
+    if device_ids:
+        _move_inputs(wrapper, devices.index(device_ids[0]))
+
+
+def fsdp1(real: Any, devices: Devices, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    """FSDP1 runs on the CPU if it is told to."""
+    call = inspect.signature(real).bind(wrapper, *args, **kwargs)
+    module, asked = call.arguments["module"], call.arguments.get("device_id")
+    call.arguments["device_id"] = _CPU
+    if asked is _CPU:  # it is wrapping a submodule
+        return real(*call.args, **call.kwargs)
+    gpu = devices.index(asked)
+    if asked is not None:
+        module._apply(lambda tensor: tensor if tensor.is_meta else tensor.cuda(gpu))
+    real(*call.args, **call.kwargs)
+    return _move_inputs(wrapper, gpu)
+
+
+def _move_inputs(wrapper: nn.Module, gpu: int) -> None:
+    wrapper.register_forward_pre_hook(
+        lambda _, *inputs: tree_map_only(Tensor, lambda x: x.cuda(gpu), inputs), with_kwargs=True
+    )
 
 
 def sync_batch_norm(real: Any, devices: Devices, norm: nn.SyncBatchNorm, x: Tensor) -> Tensor:

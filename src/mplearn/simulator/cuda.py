@@ -16,16 +16,30 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
-from mplearn.simulator import adapters, cuda_memory, cuda_streams
+from mplearn.simulator import adapters, cuda_memory, cuda_rng, cuda_streams
+from mplearn.simulator.cuda_types import cuda_types
 from mplearn.simulator.devices import Devices, Label, here, set_label
+from mplearn.simulator.dtensor_rng import random_dtensors
 from mplearn.torch_internals import gpu_paths, groups, meshes
+from mplearn.torch_internals.efficient_attention import efficient_attention_on_cpu
 from mplearn.torch_internals.operators import unobserved
-from mplearn.torch_internals.patching import patched
+from mplearn.torch_internals.patching import once_imported, patched
 from mplearn.tracing.locations import owner_of
 
 CurrentDevices = Callable[[], Devices | None]  # None on any thread that is not a rank's
 
-_GPU = SimpleNamespace(name="simulated GPU", total_memory=80 * 10**9, major=8, minor=0)
+_GPU = SimpleNamespace(  # an A100's figures
+    name="simulated GPU",
+    total_memory=80 * 10**9,
+    major=8,
+    minor=0,
+    multi_processor_count=108,
+    max_threads_per_multi_processor=2048,
+    warp_size=32,
+    L2_cache_size=40 * 2**20,
+    is_integrated=0,
+    is_multi_gpu_board=0,
+)
 
 
 def _nothing(devices: Devices, *args: Any, **kwargs: Any) -> None:
@@ -50,13 +64,13 @@ _CUDA: dict[str, Callable[..., Any]] = {
     "get_device_properties": lambda devices, device=None: _GPU,
     "get_device_capability": lambda devices, device=None: (_GPU.major, _GPU.minor),
     "is_bf16_supported": lambda devices, including_emulation=True: True,
-    "get_rng_state": lambda devices, device=None: devices.rng.get_state(),
-    "set_rng_state": lambda devices, new_state, device=None: devices.rng.set_state(new_state),
-    "initial_seed": lambda devices: devices.rng.initial_seed(),
-    "init": _nothing,
-    **dict.fromkeys(
-        ["manual_seed", "manual_seed_all"], lambda devices, seed: devices.rng.manual_seed(seed)
-    ),
+    "is_tf32_supported": lambda devices: True,
+    "get_arch_list": lambda devices: [f"sm_{_GPU.major}{_GPU.minor}"],
+    "can_device_access_peer": lambda devices, device, peer_device: True,
+    "is_initialized": lambda devices: devices.is_in_use,
+    "_lazy_call": lambda devices, callable, **kwargs: callable(),
+    "cudart": lambda devices: SimpleNamespace(cudaProfilerStart=int, cudaProfilerStop=int),
+    **dict.fromkeys(["init", "ipc_collect", "set_sync_debug_mode"], _nothing),
 }
 _ACCELERATOR: dict[str, Callable[..., Any]] = {
     **{name: _CUDA[name] for name in ("is_available", "device_count")},
@@ -92,20 +106,26 @@ def simulated_cuda(
 
         for module, answers in ((torch.cuda, _CUDA), (torch.accelerator, _ACCELERATOR)):
             for name, answer in answers.items():
-                replace(module, name, answer, for_torch=name.endswith(("rng_state", "seed_all")))
-        for owner, name, answer in (*cuda_streams.ANSWERS, *cuda_memory.ANSWERS):
+                replace(module, name, answer)
+        for owner, name, answer in (*cuda_streams.ANSWERS, *cuda_memory.ANSWERS, *cuda_rng.ANSWERS):
             replace(owner, name, answer, for_torch=True)
         replace(torch.cuda.CUDAGraph, "__new__", lambda *a, **k: _refuse("torch.cuda.CUDAGraph"))
         replace(torch.cuda, "_lazy_init", lambda _: _refuse("this use of CUDA"), for_torch=True)
+        replace(torch.cuda, "_lazy_init", _nothing)
+        replace(torch._C, "_get_accelerator", _accelerator, for_torch=True)
+        replace(torch.backends.cuda, "is_built", lambda _: True)
+        for name in ("start", "stop"):
+            replace(torch.cuda.profiler, name, _nothing)
         replace(torch.cuda.device, "__enter__", _enter_device)
         replace(torch.cuda.device, "__exit__", _exit_device)
         replace(dist, "is_nccl_available", lambda _: True)
         replace(torch.cuda.nccl, "version", lambda _: (2, 28, 0), for_torch=True)  # for its log
-        for name in ("range_push", "range_pop", "mark"):
+        for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
             replace(torch.cuda.nvtx, name, _nothing, for_torch=True)
         adapted: list[tuple[Any, str, Callable[..., Any]]] = [
             (torch, "load", adapters.load),
-            (torch.random, "fork_rng", adapters.fork_rng),
+            (torch, "get_default_device", adapters.default_device),
+            (torch, "set_default_tensor_type", adapters.default_tensor_type),
             (torch, "is_autocast_enabled", adapters.autocast_is_enabled),
             (torch, "get_autocast_dtype", adapters.cpu_for_cuda),
             (torch.amp, "custom_fwd", adapters.cpu_for_cuda),
@@ -117,7 +137,26 @@ def simulated_cuda(
         ]
         for owner, name, adapter in adapted:
             replace(owner, name, functools.partial(adapter, getattr(owner, name)), for_torch=True)
+        replace(
+            torch,
+            "get_device_module",
+            functools.partial(adapters.device_module, torch.get_device_module),
+        )
+
+        @contextlib.contextmanager
+        def adapt_fsdp1(package: Any) -> Iterator[None]:
+            wrapper = package.FullyShardedDataParallel
+            adapter = functools.partial(adapters.fsdp1, wrapper.__init__)
+            replace(wrapper, "__init__", adapter, for_torch=True)
+            with gpu_paths.fsdp1_checks_lifted(package):
+                yield
+
         for context in (
+            once_imported("torch.distributed.fsdp", adapt_fsdp1),
+            random_dtensors(current),
+            efficient_attention_on_cpu(),
+            cuda_rng.generator_classes(current),
+            cuda_types(),
             cuda_streams.stream_hooks(current),
             groups.nccl_is_accepted(),
             gpu_paths.gpu_only_checks_lifted(),
@@ -126,6 +165,12 @@ def simulated_cuda(
         ):
             stack.enter_context(context)
         yield
+
+
+def _accelerator(devices: Devices) -> torch.device:
+    """Of torch's own code, only FSDP2 is told. It makes its default mesh from the answer."""
+    file = sys._getframe(2).f_code.co_filename
+    return torch.device("cuda" if owner_of(file) != "torch" or "_fully_shard" in file else "cpu")
 
 
 def _enter_device(devices: Devices, context: Any) -> None:

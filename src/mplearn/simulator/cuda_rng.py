@@ -76,7 +76,9 @@ def _fork(
 
 _CUDA: dict[str, Callable[..., Any]] = {
     "get_rng_state": lambda devices, device=None: _of(devices, device).get_state(),
-    "get_rng_state_all": lambda devices: [_of(devices, i).get_state() for i in range(devices.count)],
+    "get_rng_state_all": lambda devices: [
+        _of(devices, i).get_state() for i in range(devices.count)
+    ],
     "set_rng_state": _set_state,
     "set_rng_state_all": _set_all_states,
     "manual_seed": _manual_seed,

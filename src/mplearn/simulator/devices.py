@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 
 from mplearn.layout import Cluster
-from mplearn.simulator.gpu_rng import GpuRng
+from mplearn.simulator.gpu_rng import GpuRng, draws
 from mplearn.simulator.kernels import Kernels
 from mplearn.simulator.operations import TorchCall
 from mplearn.simulator.streams import Streams
+from mplearn.torch_internals.efficient_attention import efficient_attention
 from mplearn.torch_internals.function_modes import default_device_in_force, factories, storage_of
+from mplearn.torch_internals.meshes import is_on_a_cuda_mesh
 from mplearn.torch_internals.observing import tensors_in
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import UNKNOWN, Location, own_lines, walk
@@ -71,9 +73,11 @@ def here() -> Location | None:
 class Devices:
     """One rank's view of its node's GPUs."""
 
-    def __init__(self, rank: int, cluster: Cluster, report: Callable[[Hazard], None]) -> None:
+    def __init__(
+        self, rank: int, cluster: Cluster, report: Callable[[Hazard], None], seed: int
+    ) -> None:
         self.rank, self.count = rank, cluster.gpus
-        self.current, self.rng = 0, GpuRng()
+        self.current, self.rng = 0, GpuRng(seed)
         self.streams = Streams()
         self.kernels = Kernels(rank, self.streams, lambda: self.current, report)
         self.chosen: int | None = None  # the GPU that `set_device` or `device_id=` named
@@ -103,10 +107,25 @@ class Devices:
     def choose(self, device: Any) -> None:
         self.current = self.chosen = self.index(device)
 
+    @property
+    def is_in_use(self) -> bool:
+        return self._guess is not None or self.chosen is not None
+
+    def start_on_local_rank(self) -> None:
+        """A "cuda" mesh sets the rank's GPU, unless the program has used or chosen one."""
+        if not self.is_in_use:
+            self.choose(self._cluster.local_rank(self.rank))
+        self._on_gpu(None)
+
     def run(self, op: TorchCall) -> Any:
         """Carry out a torch function on the CPU, as if on the devices that it names."""
         if op.name in ("device", "is_cuda", "is_cpu", "get_device", "_parse_to", "pin_memory"):
             return self._answer(op)
+        if op.name == "type" and len(op.args) == 1 and not op.kwargs and op.by_user:
+            is_on_gpu = self._device_of(op.args[0]).type == "cuda"
+            return op.call().replace("torch.", "torch.cuda." if is_on_gpu else "torch.", 1)
+        if op.name == "scaled_dot_product_attention" and is_on_a_cuda_mesh(op.tensors[0]):
+            op.function = efficient_attention
         if op.name in ("numpy", "__array__") and op.by_program and _is_on_gpu(op.args[0]):
             message = "A tensor on a GPU cannot become a NumPy array."
             self.complain(message, "Call `.cpu()` on it first.")
@@ -114,8 +133,8 @@ class Devices:
         if not placed:
             label = self._common_label(op)
         op.is_placed, op.label = placed, label
-        if self.rng.is_used_by(op.name) and label != Label(None):
-            with self.rng.drawing():
+        if draws(op.name) and (gpu := self._whose_generator(op, label)) is not None:
+            with self.rng.drawing(gpu):
                 result = op.call()
         else:
             result = op.call()
@@ -129,6 +148,27 @@ class Devices:
 
     def complain(self, message: str, fix: str) -> None:
         self.report(Hazard("device", (self.rank,), here() or UNKNOWN, message, _FAILS_ON, fix))
+
+    def _whose_generator(self, op: TorchCall, label: Label | None) -> int | None:
+        """The GPU whose default generator a random operation draws from, if it is not the CPU's."""
+        if (given := op.kwargs.get("generator")) is not None:
+            on_gpu = given.device.type == "cuda"
+            if label and op.by_user and on_gpu != (label.gpu is not None):
+                self.complain(
+                    f"`{op.name}` draws on {label}, with a generator for {'a GPU' if on_gpu else 'the CPU'}.",
+                    "Make the generator with `torch.Generator(device)`, for the tensor's device.",
+                )
+            return None
+        if label:
+            return label.gpu
+        has_a_device = op.tensors or op.kwargs.get("device")  # which is unknown
+        return self._guess.index if self._guess and has_a_device else None
+
+    def _device_of(self, tensor: Tensor) -> torch.device:
+        label = label_of(tensor)
+        if label is None:
+            return self._guess or _CPU
+        return _CPU if label.gpu is None else torch.device("cuda", label.gpu)
 
     def _answer(self, op: TorchCall) -> Any:
         subject = op.args[0] if op.args else None
@@ -145,11 +185,7 @@ class Devices:
             or subject.is_meta
         ):
             return op.call()
-        label = label_of(subject)
-        if label is None:
-            device = self._guess or _CPU
-        else:
-            device = _CPU if label.gpu is None else torch.device("cuda", label.gpu)
+        device = self._device_of(subject)
         on_gpu = device.type == "cuda"
         answers = {"device": device, "is_cuda": on_gpu, "is_cpu": not on_gpu}
         return answers.get(op.name, device.index if on_gpu else -1)

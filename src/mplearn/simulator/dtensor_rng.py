@@ -18,7 +18,9 @@ from mplearn.torch_internals import meshes
 from mplearn.torch_internals.patching import once_imported, patched
 
 
-def random_dtensors(current: Callable[[], Devices | None]) -> contextlib.AbstractContextManager[None]:
+def random_dtensors(
+    current: Callable[[], Devices | None],
+) -> contextlib.AbstractContextManager[None]:
     def gpus() -> Devices:
         devices = current()
         assert devices
@@ -30,19 +32,28 @@ def random_dtensors(current: Callable[[], Devices | None]) -> contextlib.Abstrac
         distribute_region_enabled = True
 
         def __init__(self, mesh: Any, run_state_sync: bool = True) -> None:
-            if run_state_sync:  # every rank takes rank 0's state, unless the program has seeded them
-                generator = gpus().rng[gpus().current]
-                state = generator.get_state()
-                dist.group.WORLD.broadcast(state, 0).wait()  # type: ignore[union-attr]
-                generator.set_state(state)
+            if (
+                run_state_sync
+            ):  # every rank takes rank 0's state, unless the program has seeded them
+                with gpus().rng.drawing(gpus().current):
+                    state = torch.default_generator.get_state()
+                    dist.group.WORLD.broadcast(state, 0).wait()  # type: ignore[union-attr]
+                    torch.default_generator.set_state(state)
 
         @contextlib.contextmanager
         def _distribute_region(self, spec: Any, generator: Any = None) -> Iterator[None]:
+            if not meshes.was_asked_for_cuda(spec.mesh):
+                yield
+                return
             with drawing_from(generator) if generator else gpus().rng.drawing(gpus().current):
                 # Every rank draws this one number, so their states stay equal.
                 seed = int(torch.ops.aten.randint(2**31, ()))
                 own = torch.Generator().manual_seed(seed + meshes.shard_number(spec))
-                with drawing_from(own) if self.distribute_region_enabled else contextlib.nullcontext():
+                with (
+                    drawing_from(own)
+                    if self.distribute_region_enabled
+                    else contextlib.nullcontext()
+                ):
                     yield
 
     @contextlib.contextmanager

@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 
 _CpuGenerator = torch.Generator
-_PADDING = 16  # bytes that make a GPU's state longer than a CPU's, so that neither takes the other's
+_PADDING = (
+    16  # bytes that make a GPU's state longer than a CPU's, so that neither takes the other's
+)
 _CPU_STATE_BYTES = len(_CpuGenerator().get_state())
 # Parts of the names of Python functions that draw. torch's operators have a tag for it.
 _DRAWS = ("dropout", "uniform", "normal", "gumbel", "fractional", "multi_head_attention", "rrelu")

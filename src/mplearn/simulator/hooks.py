@@ -50,6 +50,10 @@ def rank_hooks(
         rank = current()
         return rank.devices if rank else None
 
+    def on_cuda_mesh() -> None:
+        if gpus := devices():
+            gpus.start_on_local_rank()
+
     def check_placement(group: dist.ProcessGroup | None, call: str, tensors: list[Tensor]) -> None:
         communicating(current).check_placement(group, call, tensors)
 
@@ -58,7 +62,7 @@ def rank_hooks(
     )
     yield groups.meeting_in(meet_at)
     yield groups.before_future_waits(settle)
-    yield meshes.meshes_by_rank(lambda: rank.number if (rank := current()) else None)
+    yield meshes.meshes_by_rank(lambda: rank.number if (rank := current()) else None, on_cuda_mesh)
     yield function_modes.in_every_backward(during_backward)
     yield watched_batches(lambda hazard: communicating(current).report(hazard))
     if options.cluster.gpus:

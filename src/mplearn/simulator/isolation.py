@@ -21,7 +21,8 @@ from mplearn.simulator.modules import LocalModules
 from mplearn.torch_internals import function_modes, gpu_paths, groups, meshes
 from mplearn.tracing.output import LabelledOutput
 
-TORCH_VARIABLES = {
+SIMULATION_VARIABLES = {
+    "USE_HUB_KERNELS": "0",  # or Hugging Face's libraries would fetch custom kernels for the GPU
     "TORCHDYNAMO_DISABLE": "1",  # a compiled function would hide its calls
     "TORCH_FR_BUFFER_SIZE": "0",  # the flight recorder is one for the process, and would complain
 }
@@ -86,7 +87,7 @@ def isolated_ranks(cluster: Cluster, folders: Sequence[str], seed: int) -> Itera
         return outputs[-1]
 
     def variables(rank: int, host: dict[bytes, bytes]) -> dict[bytes, bytes]:
-        added = cluster.environment(rank) | TORCH_VARIABLES
+        added = cluster.environment(rank) | SIMULATION_VARIABLES
         return host | {name.encode(): value.encode() for name, value in added.items()}
 
     def copied(rank: int, host: list[Any]) -> list[Any]:
@@ -114,6 +115,7 @@ def isolated_ranks(cluster: Cluster, folders: Sequence[str], seed: int) -> Itera
         Slot(_folder, _change_folder),
         Slot(gpu_paths.switches, gpu_paths.set_switches),
         Slot(torch.get_default_dtype, torch.set_default_dtype),
+        Slot(meshes.rng_tracker, meshes.set_rng_tracker, lambda *_: None),
         Slot(meshes.loss_parallel_is_on, meshes.set_loss_parallel),
         Slot(lambda: logging.root.level, _set_log_level),
         Slot(

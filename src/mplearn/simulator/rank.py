@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import NoReturn, Protocol
 
@@ -64,7 +65,9 @@ class SimulatedRank:
     ) -> None:
         cluster = options.cluster
         self.number, self.options, self.transport, self.report = number, options, transport, report
-        self.devices = Devices(number, cluster, report) if cluster.gpus else None
+        self.devices = (
+            Devices(number, cluster, report, options.seed + number) if cluster.gpus else None
+        )
         self.observer = RankObserver(self.devices, Buffers(report))
         self.meter = Meter() if options.measure else None
         self.handles = HandleTable(self._wait_for, transport.poll, report)
@@ -90,6 +93,8 @@ class SimulatedRank:
 
     @contextlib.contextmanager
     def running_program(self) -> Iterator[None]:
+        if self.devices:  # torch is told that there is no GPU, and would say so to the program
+            warnings.filterwarnings("ignore", ".*pin_memory.* no accelerator is found")
         kernels = self.observer.watching_kernels(self.options)
         with self.meter or contextlib.nullcontext(), kernels:
             yield

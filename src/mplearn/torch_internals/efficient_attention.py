@@ -30,7 +30,9 @@ def efficient_attention(
         query, key, value = (x.to(torch.get_autocast_dtype("cpu")) for x in (query, key, value))
     if attn_mask is not None:
         if attn_mask.dtype == torch.bool:
-            attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
+            attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(
+                ~attn_mask, -torch.inf
+            )
         attn_mask = attn_mask.to(query.dtype).expand(*query.shape[:-1], key.size(-2))
     if not enable_gqa and key.size(1) not in (1, query.size(1)):
         raise RuntimeError(
@@ -95,7 +97,8 @@ def _backward(
         grad_scores = weights * (grad @ v.mT * kept - (grad * out).sum(-1, keepdim=True))
         scaled = grad_scores * _scale(q, scale)
         grad_k, grad_v = (
-            x.unflatten(1, (key.size(1), -1)).sum(2) for x in (scaled.mT @ q, (weights * kept).mT @ grad)
+            x.unflatten(1, (key.size(1), -1)).sum(2)
+            for x in (scaled.mT @ q, (weights * kept).mT @ grad)
         )
         grad_bias = grad_scores.to(query.dtype) if bias is not None and needed[3] else None
         return *(_as_on_a_gpu(x, query) for x in (scaled @ k, grad_k, grad_v)), grad_bias
@@ -117,10 +120,14 @@ def _scale(q: Tensor, scale: float | None) -> float:
     return q.size(-1) ** -0.5 if scale is None else scale
 
 
-def _scores(q: Tensor, k: Tensor, bias: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
+def _scores(
+    q: Tensor, k: Tensor, bias: Tensor | None, is_causal: bool, scale: float | None
+) -> Tensor:
     scores = q @ k.mT * _scale(q, scale) + (0 if bias is None else bias)
     if is_causal:
-        scores.masked_fill_(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
+        scores.masked_fill_(
+            scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf
+        )
     return scores
 
 

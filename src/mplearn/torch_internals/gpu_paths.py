@@ -53,6 +53,11 @@ def gpu_only_checks_lifted() -> Iterator[None]:
         yield
 
 
+def fsdp1_checks_lifted(fsdp: Any) -> contextlib.AbstractContextManager[None]:
+    """It refuses `sync_module_states` for a module on the CPU."""
+    return patched(fsdp._init_utils, "_check_module_states_for_sync_module_states", lambda _: None)
+
+
 def profiler_refused(refuse: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
     """Call `refuse` before a profiler starts. There is one in a process, and two starts crash it."""
     real = torch.autograd.profiler.profile._prepare_trace

@@ -18,7 +18,9 @@ _never_reused = itertools.count(1)
 
 
 @contextlib.contextmanager
-def meshes_by_rank(current_rank: Callable[[], int | None]) -> Iterator[None]:
+def meshes_by_rank(
+    current_rank: Callable[[], int | None], on_cuda_mesh: Callable[[], None]
+) -> Iterator[None]:
     """Make each rank's meshes unequal to every other's, and put "cuda" meshes on the CPU.
 
     DTensor caches its decisions by mesh, and equal meshes would share a rank's own offsets.
@@ -31,6 +33,8 @@ def meshes_by_rank(current_rank: Callable[[], int | None]) -> Iterator[None]:
             return real_init(mesh, device_type, *args, **kwargs)
         real_init(mesh, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
         mesh._asked_for_cuda = device_type == "cuda"
+        if mesh._asked_for_cuda and kwargs.get("_init_backend", True):
+            on_cuda_mesh()
         mesh._thread_id = identities.setdefault(rank, next(_never_reused))
         return None
 
@@ -47,6 +51,31 @@ def meshes_by_rank(current_rank: Callable[[], int | None]) -> Iterator[None]:
 
 def was_asked_for_cuda(mesh: DeviceMesh) -> bool:
     return getattr(mesh._get_root_mesh(), "_asked_for_cuda", False)
+
+
+def is_on_a_cuda_mesh(tensor: Any) -> bool:
+    mesh = getattr(getattr(tensor, "_spec", None), "mesh", None)
+    return mesh is not None and was_asked_for_cuda(mesh)
+
+
+def shard_number(spec: Any) -> int:
+    """Which of a DTensor's shards this rank has. Replicas have the same number."""
+    number = 0
+    for dim, (placement, index) in enumerate(
+        zip(spec.placements, spec.mesh.get_coordinate() or ())
+    ):
+        if not (placement.is_replicate() or placement.is_partial()):
+            number = number * spec.mesh.size(dim) + index
+    return number
+
+
+def rng_tracker() -> Any:
+    return getattr(sys.modules.get("torch.distributed.tensor._random"), "_rng_tracker", None)
+
+
+def set_rng_tracker(tracker: Any) -> None:
+    if module := sys.modules.get("torch.distributed.tensor._random"):
+        vars(module)["_rng_tracker"] = tracker
 
 
 def _clear_dtensor_caches() -> None:

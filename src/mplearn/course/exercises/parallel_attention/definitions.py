@@ -9,7 +9,6 @@ import torch
 
 from mplearn.checking import Budget, Case
 from mplearn.checking.comparing import Experiment, Setting, members_of
-from mplearn.course.advice import raised
 from mplearn.course.exercise import GROUPS, Cases, Exercise, random_tensor
 from mplearn.course.exercises import off_limits
 from mplearn.course.exercises.costs import largest_share, tp_budget
@@ -23,7 +22,6 @@ from mplearn.course.exercises.parallel_attention.models import (
     DropoutMLP,
     SeparateAttention,
 )
-from mplearn.simulator.simulation import separate_gpu_rng
 from mplearn.wording import count
 
 _THREE, _TWO, _FOUR, _SUBGROUP = GROUPS
@@ -36,7 +34,6 @@ _ONLY_ON_GPUS = (
     "This case passes on a CPU. A GPU has its own default generator, and `torch.set_rng_state` and "
     "`torch.default_generator` do not change it."
 )
-_ON_CPUS = "A simulated GPU cannot create a `torch.Generator`, so this answer ran only on the CPU."
 _ON_TWELVE = "The smaller cases pass. This one has more than ten ranks, and they are on two nodes."
 
 
@@ -93,18 +90,9 @@ def _dropout_on_twelve_ranks(answer: Any, setting: Setting) -> Iterator[Case]:
 
 
 def _with_real_generators(cases: Cases, answer: Any, setting: Setting) -> Iterator[Case]:
-    """As on real hardware, a GPU's default generator is not the CPU's."""
-
-    def build(mlp: DropoutMLP, group: Any) -> Any:
-        separate_gpu_rng()
-        return answer(mlp, group)
-
+    """Say so if an answer fails only because a GPU's default generator is not the CPU's."""
     on_cpus = cases(answer, replace(setting, gpus=False))
-    for index, case in enumerate(cases(build, setting)):
-        # A right answer may create a `torch.Generator` on its device, and a simulated GPU has none.
-        if any(raised(f, "CUDA generator", "device type for generator") for f in case.findings):
-            yield from (replace(again, notes=[*again.notes, _ON_CPUS]) for again in on_cpus)
-            return
+    for index, case in enumerate(cases(answer, setting)):
         if index == 0 and any("dropout" in f.cause for f in case.findings):
             case = case if next(on_cpus).findings else replace(case, premise=_ONLY_ON_GPUS)
         yield case
