@@ -169,7 +169,7 @@ BAD_CALLS = {
     "one buffer": (lambda: dist.all_gather(ones(1) * 2, torch.ones(2)), "one and the same"),
     "splits": (lambda: dist.all_to_all_single(torch.ones(3), torch.ones(3)), "cannot cut 3 rows"),
     "column": (lambda: dist.all_reduce(torch.ones(2, 3)[:, 0]), "strides [3]", "use that copy"),
-    "transposed send": (lambda: transfer(torch.ones(2, 3).T), "strides [1, 3]"),
+    "transposed send": (lambda: transfer(by_rank(torch.ones(2, 3).T, torch.ones(3, 2))), "[1, 3]"),
     "int16": (lambda: dist.all_reduce(torch.ones(1, dtype=torch.int16)), "int32"),
 }
 CAUSES = {

@@ -309,3 +309,14 @@ def test_premul_sum_multiplies_by_each_ranks_own_factor(as_factor):
     run = mplearn.run(program, 2)
     assert run.results == [([7, 7, 0, 0], 7, 1), ([7, 7, 0, 0], 70, 1)]
     assert [(h.kind, h.backends) for h in run.hazards] == [("unsupported", ("gloo",))] * 3
+
+
+@pytest.mark.parametrize(("added", "backends"), [(0, ("gloo",)), (1, ("gloo", "nccl"))])
+def test_nccl_needs_no_wait_for_a_send_whose_buffer_is_left_alone(added, backends):
+    def program():
+        buffer = x()
+        dist.recv(buffer, 0) if dist.get_rank() else dist.isend(buffer, 1)
+        buffer += added
+
+    hazards = mplearn.run(program, 2).hazards
+    assert [(hazard.kind, hazard.backends) for hazard in hazards] == [("never_waited", backends)]

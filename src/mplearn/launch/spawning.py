@@ -27,11 +27,10 @@ from mplearn.launch.messages import Spawn
 from mplearn.launch.owner import Owner
 from mplearn.launch.script_runner import may_exit, run_main
 from mplearn.launch.serialization import PickledCall
-from mplearn.simulator.devices import here
 from mplearn.simulator.options import RunOptions
 from mplearn.torch_internals.patching import patched
 from mplearn.tracing import Hazard
-from mplearn.tracing.locations import UNKNOWN
+from mplearn.tracing.locations import nearest_line
 
 _FROM_TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 # Queues and locks can be pickled only for a process that is being started. This stands in for one.
@@ -158,7 +157,7 @@ def _no_main_guard(rank: int) -> Hazard:
     return Hazard(
         "no_main_guard",
         (rank,),
-        here() or UNKNOWN,
+        nearest_line(),
         "Each spawned process imports the script anew, and so reaches this spawn again.",
         "gloo and NCCL, where Python raises",
         'Put the code that starts the ranks under `if __name__ == "__main__":`.',

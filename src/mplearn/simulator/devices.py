@@ -25,7 +25,7 @@ from mplearn.torch_internals.function_modes import default_device_in_force, fact
 from mplearn.torch_internals.meshes import is_on_a_cuda_mesh
 from mplearn.torch_internals.observing import tensors_in
 from mplearn.tracing.hazards import Hazard
-from mplearn.tracing.locations import UNKNOWN, Location, own_lines, walk
+from mplearn.tracing.locations import Location, nearest_line, own_lines, walk
 from mplearn.wording import count
 
 _CPU = torch.device("cpu")
@@ -147,7 +147,7 @@ class Devices:
         return result
 
     def complain(self, message: str, fix: str) -> None:
-        self.report(Hazard("device", (self.rank,), here() or UNKNOWN, message, _FAILS_ON, fix))
+        self.report(Hazard("device", (self.rank,), nearest_line(), message, _FAILS_ON, fix))
 
     def _whose_generator(self, op: TorchCall, label: Label | None) -> int | None:
         """The GPU whose default generator a random operation draws from, if it is not the CPU's."""

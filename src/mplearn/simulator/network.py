@@ -18,6 +18,7 @@ from mplearn.simulator.placement import GpuUse, shared_gpus
 from mplearn.tracing.agreement import check_agreement
 from mplearn.tracing.diagnosis import Wait, deadlock, wait_table
 from mplearn.tracing.events import Event
+from mplearn.tracing.hazard_kinds import GLOO
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.matching import Matcher
 
@@ -44,6 +45,7 @@ class Leftovers(NamedTuple):
 
     unwaited: list[Event]
     gpus: list[GpuUse]
+    overwritten: Sequence[Event] = ()  # the unwaited sends whose buffers have changed
 
 
 class Network:
@@ -91,6 +93,7 @@ class Network:
             oldest = {event.rank: event for event in reversed(stuck)}
             raise self.deadlock(list(oldest.values()), range(len(self.traces)))
         yield from shared_gpus([use for left in leftovers for use in left.gpus])
+        overwritten = {event for left in leftovers for event in left.overwritten}
         for event in (event for left in leftovers for event in left.unwaited):
             if self.unmatched(event.rank, event.index):
                 message = f"This {event.describe()} has no partner, and was never waited on."
@@ -99,7 +102,12 @@ class Network:
             elif not event.by_torch:  # DTensor only waits for results that someone uses
                 message = f"This {event.describe()} was started and never waited on."
                 fix = "Keep its handle, and call `.wait()` on it before you use the buffer."
-                yield Hazard.at(event, "never_waited", message, RACE, fix)
+                # NCCL keeps a send's buffer alive by itself, and Megatron-LM relies on that.
+                is_race = event.kind != "send" or event in overwritten
+                fails_on = RACE if is_race else "gloo, which can lose the message; NCCL passes"
+                yield Hazard.at(
+                    event, "never_waited", message, fails_on, fix, () if is_race else GLOO
+                )
         yield from self.creations.hazards()
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from mplearn.performance.meter import Meter
 from mplearn.simulator import delivery
 from mplearn.simulator.buffers import RACE, Buffers
 from mplearn.simulator.creation import NewGroup
-from mplearn.simulator.devices import Devices, here
+from mplearn.simulator.devices import Devices
 from mplearn.simulator.handles import Handle, HandleTable
 from mplearn.simulator.network import Leftovers, PendingCall
 from mplearn.simulator.observer import RankObserver
@@ -28,7 +28,7 @@ from mplearn.torch_internals import function_modes
 from mplearn.torch_internals.operators import Request, unobserved, write_count
 from mplearn.tracing.events import Event
 from mplearn.tracing.hazards import Hazard
-from mplearn.tracing.locations import UNKNOWN
+from mplearn.tracing.locations import nearest_line
 from mplearn.tracing.recorder import Recorder
 
 _this_thread = threading.local()
@@ -142,13 +142,20 @@ class SimulatedRank:
     ) -> None:
         assert self.devices
         with unobserved():
-            location = here() or UNKNOWN
+            location = nearest_line()
             for hazard in self._placement.hazards(self.devices, group, call, tensors, location):
                 self.report(hazard)
 
     def leftovers(self) -> Leftovers:
         unwaited = [call.event for call in self._undelivered.values()]
-        return Leftovers(unwaited, list(self._placement.uses.values()))
+        with unobserved():
+            overwritten = [
+                call.event
+                for call in self._undelivered.values()
+                if call.event.kind == "send"
+                and any(map(_changed, call.inputs, call.sent, call.write_counts))
+            ]
+        return Leftovers(unwaited, list(self._placement.uses.values()), overwritten)
 
     def close(self) -> None:
         """Let go of the rank's tensors and groups now, rather than at some later collection."""

@@ -1,6 +1,7 @@
 """What gloo and NCCL each demand of a single call.
 
 A call that both refuse, or get wrong, is an error. One that only one of them refuses is a hazard.
+What also depends on the partners' calls is in `tracing/agreement.py` and `tracing/strides.py`.
 """
 
 from __future__ import annotations
@@ -13,20 +14,28 @@ from torch import Tensor
 from mplearn.errors import MismatchError
 from mplearn.torch_internals.operators import Request
 from mplearn.tracing.events import Event
-from mplearn.tracing.hazard_kinds import NCCL
+from mplearn.tracing.hazard_kinds import GLOO, NCCL
 from mplearn.tracing.hazards import Hazard
 from mplearn.wording import count
 
 _NCCL_RAISES = "NCCL, which raises; gloo passes"
 _GLOO_RAISES = "gloo, which raises; NCCL passes"
-_IN_PLACE = ("all_reduce", "reduce", "broadcast")
+_ODD_INTEGERS = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
+_SHAPE_FIXES = {
+    "all_gather": "Pad the shards to one shape, and cut the padding off afterwards.",
+    "all_to_all": "Use all_to_all_single with split sizes.",
+    "reduce_scatter": "Give the output the shape of this rank's shard.",
+}
 
 
 def check_call(request: Request, event: Event) -> list[Hazard]:
     """Raise `MismatchError` if no backend can carry out this call. Return its hazards."""
     tensors = request.inputs + request.outputs
     if any(tensor.layout != torch.strided for tensor in tensors):
-        raise NotImplementedError('The simulator has no sparse tensors. Use backend="gloo".')
+        raise NotImplementedError(
+            "The simulator cannot communicate sparse tensors. NCCL cannot either, and gloo can only "
+            "all-reduce them. Call `.to_dense()` first, or make the embedding with `sparse=False`."
+        )
     if request.op == "premul_sum" and request.factor is None:
         raise NotImplementedError(
             "The simulator cannot find this PREMUL_SUM's factor. Pass it as `op=` to a function of "
@@ -34,7 +43,7 @@ def check_call(request: Request, event: Event) -> list[Hazard]:
         )
     _check_sizes(request, event)
     return [
-        *_strides(request, event),
+        *_missing_call(request, event),
         *_dtypes(event),
         *_shapes(request, event),
         *_to_itself(event),
@@ -110,49 +119,6 @@ def _piece_and_whole(request: Request) -> tuple[Tensor, Tensor]:
     return (given, filled) if request.kind == "all_gather" else (filled, given)
 
 
-def _strides(request: Request, event: Event) -> Iterator[Hazard]:
-    buffers = request.inputs + request.outputs
-    # Both backends copy the shards in these lists, so only the lone tensor is used as it lies.
-    if not request.packed and event.kind == "all_gather":
-        buffers = request.inputs
-    elif not request.packed and event.kind == "reduce_scatter":
-        buffers = request.outputs
-    for buffer in buffers:
-        if _is_contiguous(buffer):
-            continue
-        message = (
-            f"This {event.call} got a buffer that is not contiguous: shape {list(buffer.shape)}, "
-            f"strides {list(buffer.stride())}. A column slice or a transpose is like that, and "
-            "backends move one contiguous block of memory."
-        )
-        fix = (
-            "Pass a contiguous copy, `x.clone(memory_format=torch.contiguous_format)`, and use that "
-            "copy afterwards."
-        )
-        gloo_fails_too = (
-            event.is_transfer
-            or (event.kind == "all_to_all" and request.packed)
-            or (event.kind in _IN_PLACE and not _is_dense(buffer))
-        )
-        if gloo_fails_too:
-            raise _refuse(event, message, fix)
-        yield Hazard.at(event, "not_contiguous", message, _NCCL_RAISES, fix)
-        return
-
-
-def _is_contiguous(tensor: Tensor) -> bool:
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    return tensor.is_contiguous() or (
-        tensor.dim() in formats and tensor.is_contiguous(memory_format=formats[tensor.dim()])
-    )
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """Whether it fills one block of memory, in whatever order."""
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
-
-
 def _to_itself(event: Event) -> Iterator[Hazard]:
     if event.peer == event.rank and not event.by_torch:
         message = f"This {event.kind}'s partner is the rank itself."
@@ -161,59 +127,72 @@ def _to_itself(event: Event) -> Iterator[Hazard]:
         )
 
 
+def _missing_call(request: Request, event: Event) -> Iterator[Hazard]:
+    if request.coalesced and event.kind == "all_gather" and not request.packed:
+        message, fix = "NCCL has no all_gather_coalesced.", "Call all_gather for each tensor."
+        yield Hazard.at(event, "unsupported", message, _NCCL_RAISES, fix, NCCL)
+
+
 def _dtypes(event: Event) -> Iterator[Hazard]:
-    dtype = event.dtype
+    dtype, op = event.dtype, event.op
     if dtype is None:
         return
-    if dtype == torch.int16:
-        message, fix = f"This {event.call} has the dtype int16.", "Convert to int32."
-        if event.op:
-            raise _refuse(event, message, fix)
-        yield Hazard.at(event, "unsupported", message, "NCCL, which raises", fix, NCCL)
-    elif event.op == "premul_sum":
-        message, fix = f"This {event.call} uses PREMUL_SUM", "Multiply first, then take the SUM."
-        if not (dtype.is_floating_point or dtype.is_complex) or dtype.itemsize == 1:
-            raise _refuse(event, f"{message} on {dtype}.", fix)
+    is_float8 = dtype.is_floating_point and dtype.itemsize == 1
+    is_integer = not (dtype.is_floating_point or dtype.is_complex)
+    if dtype in _ODD_INTEGERS:
+        message = f"This {event.call} has the dtype {str(dtype).removeprefix('torch.')}."
+        fix = "Convert to int32 or int64."
+        gloo_raises, nccl_raises = not event.is_transfer, True
+    elif op == "premul_sum":
+        message, fix = f"This {event.call} uses PREMUL_SUM.", "Multiply first, then take the SUM."
         if event.by_torch:
-            fix = (
-                "For FSDP2 on gloo, call `set_force_sum_reduction_for_comms(True)` on each module."
-            )
-        yield Hazard.at(event, "unsupported", f"{message}.", _GLOO_RAISES, fix)
-    elif event.op in ("band", "bor", "bxor"):
-        message = f"This {event.call} uses the bitwise reduction {event.op.upper()}."
+            fix = "For FSDP2, call `set_force_sum_reduction_for_comms(True)` on each module."
+        gloo_raises, nccl_raises = True, is_integer or is_float8
+    elif op in ("band", "bor", "bxor"):
+        message = f"This {event.call} uses the bitwise reduction {op.upper()}."
         fix = "For flags, use MIN or MAX."
-        yield Hazard.at(event, "unsupported", message, _NCCL_RAISES, fix, NCCL)
-    elif event.op == "avg" and not dtype.is_floating_point:
-        message = f"This {event.call} averages integers."
-        yield Hazard.at(event, "unsupported", message, _GLOO_RAISES, "Take the SUM, then divide.")
-    elif event.op and dtype.is_floating_point and dtype.itemsize == 1:
+        gloo_raises, nccl_raises = not is_integer, True
+    elif op == "avg" and is_integer:
+        message, fix = f"This {event.call} averages integers.", "Take the SUM, then divide."
+        gloo_raises, nccl_raises = True, dtype == torch.bool
+    elif is_float8 and op:
         message = f"This {event.call} reduces 8-bit floats."
-        yield Hazard.at(event, "unsupported", message, _GLOO_RAISES, "Convert to bfloat16.")
+        fails_on = "gloo, which raises; NCCL needs an H100 or a newer GPU"
+        yield Hazard.at(event, "unsupported", message, fails_on, "Convert to bfloat16.")
+        return
+    elif is_float8 and not event.is_transfer:
+        message, fix = f"This {event.call} has 8-bit floats.", "Pass `x.view(torch.uint8)`."
+        gloo_raises, nccl_raises = True, False
+    else:
+        return
+    if gloo_raises and nccl_raises:
+        raise _refuse(event, message, fix)
+    fails_on, backends = (_GLOO_RAISES, GLOO) if gloo_raises else (_NCCL_RAISES, NCCL)
+    yield Hazard.at(event, "unsupported", message, fails_on, fix, backends)
 
 
 def _shapes(request: Request, event: Event) -> Iterator[Hazard]:
+    """NCCL looks only at the number of elements here, and gloo at the shapes."""
     if request.packed and event.kind != "all_to_all":
         piece, whole = _piece_and_whole(request)
         joined = (len(event.group) * piece.shape[0], *piece.shape[1:]) if piece.dim() else None
         if whole.shape != joined:
+            crashes = event.kind == "reduce_scatter" and not piece.dim()
             yield Hazard.at(
                 event,
                 "shape",
                 f"In this {event.call}, {list(whole.shape)} is not shards of {list(piece.shape)} "
                 "concatenated along dimension 0.",
-                _GLOO_RAISES,
+                "gloo, which crashes; NCCL passes" if crashes else _GLOO_RAISES,
                 "Flatten both tensors for the call, and view the result in any shape afterwards.",
             )
-    elif not request.packed and event.kind in ("all_gather", "gather", "scatter", "all_to_all"):
+    elif not request.packed and event.kind in _SHAPE_FIXES:
         shapes = sorted({*event.gives, *event.takes})
+        if event.kind == "reduce_scatter":  # its shards may be uneven
+            shapes = sorted({event.piece_for(event.group.index(event.rank)), *event.takes})
         if len(shapes) > 1:
-            yield Hazard.at(
-                event,
-                "shape",
+            message = (
                 f"This {event.call} has shards of different shapes, such as {list(shapes[0])} and "
-                f"{list(shapes[-1])}.",
-                "gloo, which raises",
-                "Use all_to_all_single with split sizes."
-                if event.kind == "all_to_all"
-                else "Pad the shards to one shape, and cut the padding off afterwards.",
+                f"{list(shapes[-1])}."
             )
+            yield Hazard.at(event, "shape", message, _GLOO_RAISES, _SHAPE_FIXES[event.kind])

@@ -45,6 +45,7 @@ class Request:
     input_splits: list[int]
     output_splits: list[int]
     continues: bool = False  # a later tensor of one coalesced call
+    coalesced: bool = False
     factor: float | Tensor | None = None  # PREMUL_SUM's
 
 
@@ -143,6 +144,7 @@ def _decode(form: _Form, arguments: dict[Any, Any]) -> list[Request]:
             input_splits=arguments.get("input_split_sizes", []),
             output_splits=arguments.get("output_split_sizes", []),
             continues=index > 0,
+            coalesced=form.coalesced,
             factor=_premul_factor() if op == "premul_sum" else None,
         )
         for index, (reads, writes) in enumerate(calls)

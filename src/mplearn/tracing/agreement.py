@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Sequence
 
 from mplearn.errors import MismatchError
@@ -9,9 +11,11 @@ from mplearn.tracing.diagnosis import Histories, call_rows, describe_skip
 from mplearn.tracing.events import Event, Shape
 from mplearn.tracing.hang_fixes import SAME_COLLECTIVES
 from mplearn.tracing.hang_summary import summarize_hang
+from mplearn.tracing.strides import check_strides
 from mplearn.wording import format_tensor, paragraph, table
 
-_FAILS_ON = "Fails on: gloo (an abort or wrong numbers) and NCCL (a hang or wrong numbers)."
+_FAILS_ON = "gloo (an abort or wrong numbers) and NCCL (a hang or wrong numbers)"
+_CAN_HANG = "gloo and NCCL, with a hang, an abort or wrong numbers"
 # By `MismatchError.cause`: what the ranks disagree about, and the fix.
 _MISMATCHES = {
     "collective_mismatch": (
@@ -58,10 +62,30 @@ def check_agreement(events: Sequence[Event], traces: Histories) -> None:
             raise _mismatch(events, traces, _CAUSE_BY_ATTRIBUTE[attribute])
     if misfit := _find_misfit(events):
         raise _mismatch(events, traces, "shape_mismatch", misfit)
+    if uneven := _uneven_shards(events):
+        raise _mismatch(events, traces, "shape_mismatch", uneven, "gloo and NCCL, which raise")
+    check_strides(events)
 
 
 def _squeezed(shape: Shape) -> Shape:
     return (0,) if 0 in shape else tuple(size for size in shape if size != 1)
+
+
+def _fit(one: Shape, other: Shape) -> bool:
+    """Whether one is the other with some dimensions flattened, as [6, 4] is [2, 3, 4]."""
+    fewer, more = sorted((_squeezed(one), _squeezed(other)), key=len)
+    ends = [[1, *itertools.accumulate(shape, operator.mul)] for shape in (fewer, more)]
+    return ends[0][-1] == ends[1][-1] and set(ends[0]) <= set(ends[1])
+
+
+def _uneven_shards(events: Sequence[Event]) -> str:
+    for event in events if events[0].kind in ("gather", "scatter") else ():
+        if len(shapes := sorted({*event.gives, *event.takes})) > 1:
+            return (
+                f"Every shard of a {event.kind} must have the same shape, but rank {event.rank} "
+                f"has both {list(shapes[0])} and {list(shapes[-1])}."
+            )
+    return ""
 
 
 def _find_misfit(events: Sequence[Event]) -> str:
@@ -72,7 +96,7 @@ def _find_misfit(events: Sequence[Event]) -> str:
         for j, taker in enumerate(events):
             if giver.gives and taker.takes:
                 given, expected = giver.piece_for(j), taker.piece_from(i)
-                if _squeezed(given) != _squeezed(expected):
+                if not _fit(given, expected):
                     return (
                         f"Rank {giver.rank} sends {list(given)}, "
                         f"but rank {taker.rank} expects {list(expected)}."
@@ -85,7 +109,11 @@ def _from_different_lines(events: Sequence[Event]) -> bool:
 
 
 def _mismatch(
-    events: Sequence[Event], traces: Histories, cause: str, detail: str = ""
+    events: Sequence[Event],
+    traces: Histories,
+    cause: str,
+    detail: str = "",
+    fails_on: str = _FAILS_ON,
 ) -> MismatchError:
     def describe(event: Event) -> str:
         op = f", {event.op}" if event.op and cause == "reduce_op_mismatch" else ""
@@ -99,12 +127,14 @@ def _mismatch(
         fix = _P2P_SHAPE
     elif cause != "collective_mismatch" and _from_different_lines(events):
         detail = f"{detail}\n{_OTHER_LINES}".lstrip()
+    if cause in ("collective_mismatch", "root_mismatch"):
+        fails_on = _CAN_HANG
     lines = [
         f"The ranks disagree about {subject}.",
         table(call_rows(events, describe)),
         detail,
         skipped,
-        _FAILS_ON,
+        f"Fails on: {fails_on}.",
         f"Fix: {fix}",
     ]
     text, ranks = paragraph("\n".join(filter(None, lines))), tuple(e.rank for e in events)

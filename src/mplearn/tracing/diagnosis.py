@@ -57,7 +57,8 @@ def deadlock(waits: Sequence[Wait], returned: Collection[int], traces: Histories
     else:
         cause = _missing_call_cause(first.event, skipped)
         fix = fix_for_missing_call(first.event, cause)
-    text = "\n".join([headline, *filter(None, lines), "Fails on: gloo and NCCL.", f"Fix: {fix}"])
+    fails_on = "gloo; NCCL ignores tags" if cause == "tag_mismatch" else "gloo and NCCL"
+    text = "\n".join([headline, *filter(None, lines), f"Fails on: {fails_on}.", f"Fix: {fix}"])
     error = DeadlockError(paragraph(text), tuple(waits), cycle, cause)
     error._hang = summarize_waits("Stuck here", waits, traces, returned, cycle)
     return error

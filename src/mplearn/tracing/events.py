@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from mplearn.tracing.locations import UNKNOWN, Location
+from mplearn.tracing.memory_order import Strides
 from mplearn.wording import format_bytes, format_group, format_tensor, table
 
 Shape = tuple[int, ...]
@@ -46,10 +47,12 @@ class Event:
     # a GPU with `device_id=`. One program's traces are equal on all backends, so neither is compared.
     backend: str | None = field(default=None, repr=False, compare=False)
     bound: bool = field(default=False, repr=False, compare=False)
+    _strides: Strides | None = field(default=None, repr=False, compare=False)  # unless contiguous
+    _library_line: Location = field(default=UNKNOWN, repr=False, compare=False)  # if no `stack`
 
     @property
     def location(self) -> Location:
-        return self.stack[0] if self.stack else UNKNOWN
+        return self.stack[0] if self.stack else self._library_line
 
     @property
     def bytes(self) -> int:

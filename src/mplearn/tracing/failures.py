@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mplearn.errors import RankError
-from mplearn.tracing.locations import Location, own_lines
+from mplearn.tracing.locations import Location, PackageLine, own_lines
 from mplearn.wording import paragraph
 
 _SHOWN_LINES = 8
@@ -39,9 +39,13 @@ _ADVICE = {
         "`gpus=True`. If this run already had simulated GPUs, the code uses a part of CUDA that "
         "cannot be simulated."
     ),
-    r"ProcessGroupNCCL|torch\.cuda\.\w+Tensor not available|No backend type associated": (
+    r"ProcessGroupNCCL|torch\.cuda\.\w+Tensor not available": (
         "The simulator cannot simulate this part of CUDA or NCCL. Add an option to your program "
         "that turns it off."
+    ),
+    "No backend type associated with device type cpu": (
+        "NCCL communicates only tensors that are on a GPU. Put the tensor on the rank's GPU, even if "
+        "it is only a scalar or a count."
     ),
     r"No module named '(triton|flash_attn|apex|transformer_engine|xformers)|CUDA_HOME|"
     r"active drivers|with arguments from the 'CPU' backend|Cannot get CUDA generator": (
@@ -84,5 +88,8 @@ class Failure:
 
 def format_stack(stack: Sequence[Location]) -> list[str]:
     """Outermost first, as Python prints it."""
-    lines = (f"  {location.with_source()}" for location in reversed(stack[:_SHOWN_LINES]))
+    shown = stack[:_SHOWN_LINES][::-1]
+    lines = [f"  {Location.with_source(location)}" for location in shown]
+    if shown and isinstance(shown[0], PackageLine):
+        lines[:0] = [f"  {shown[0].called_from.with_source()}", "  ..."]
     return [line for line, _ in itertools.groupby(lines)]  # a comprehension repeats its line

@@ -16,7 +16,7 @@ KINDS: dict[str, tuple[str, ...]] = {
     "batch_handles": NCCL,
     "waited_twice": GLOO,
     "never_waited": BOTH,
-    "no_partner": BOTH,
+    "no_partner": NCCL,
     "used_before_wait": BOTH,
     "stream_race": BOTH,
     "reduce_off_root": GLOO,

@@ -11,7 +11,7 @@ from mplearn.tracing.hazard_kinds import BOTH, KINDS
 from mplearn.tracing.locations import Location
 from mplearn.wording import format_ranks, paragraph
 
-_NAMES = {"gloo": "gloo", "nccl": "NCCL"}
+BACKEND_NAMES = {"gloo": "gloo", "nccl": "NCCL"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ class Hazard:
         headline, *details = self.message.split("\n")
         lines = [headline, *where, *details, f"Fails on: {self.fails_on}.", f"Fix: {self.fix}"]
         if self.asked and not self.applies:
-            lines.append(f"This does not apply here: the script asked for {_NAMES[self.asked]}.")
+            asked = BACKEND_NAMES[self.asked]
+            lines.append(f"This does not apply here: the script asked for {asked}.")
         return paragraph("\n".join(lines))
 
 

@@ -21,6 +21,21 @@ _PYTHON = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) +
 # mplearn's lines stand in for the learner's only where they are parallel code, not machinery.
 _TAUGHT_CODE = tuple(_MPLEARN + package + os.sep for package in ("parallel", "models"))
 
+_MACHINERY = tuple(
+    _MPLEARN + package + os.sep
+    for package in ("simulator", "launch", "tracing", "torch_internals", "performance")
+)
+# The parts of torch that only pass a call on. `_` covers its private packages.
+_RELAYS = tuple(
+    os.path.join(_TORCH, *name.split("/"))
+    for name in (
+        "_",
+        "overrides.py",
+        "distributed/distributed_c10d.py",
+        "distributed/c10d_logger.py",
+    )
+)
+
 _file_of = operator.attrgetter("f_code.co_filename")
 
 
@@ -40,7 +55,16 @@ class Location(NamedTuple):
         return f"{self}  {self.source}".rstrip()
 
 
-UNKNOWN = Location("(inside torch)", 0, "")
+class PackageLine(Location):
+    """A line of an installed package, which knows the program's own line that led to it."""
+
+    called_from: Location
+
+    def with_source(self) -> str:
+        return f"{super().with_source()}  (called from {self.called_from})"
+
+
+UNKNOWN = Location("(unknown line)", 0, "")
 
 
 def is_installed(file: str) -> bool:
@@ -67,10 +91,34 @@ def own_lines(frames: Sequence[FrameType], lines: Sequence[int] = ()) -> tuple[L
     files = list(map(_file_of, frames))
     chosen = [i for i, owner in enumerate(map(owner_of, files)) if owner == "user"]
     chosen = chosen or [i for i, file in enumerate(files) if file.startswith(_TAUGHT_CODE)]
-    return tuple(
+    stack = [
         Location(files[i], lines[i] if lines else frames[i].f_lineno, frames[i].f_code.co_name)
         for i in chosen
-    )
+    ]
+    own = None
+    for depth in reversed(range(len(stack))):
+        if not is_installed(stack[depth].file):
+            own = stack[depth]
+        elif own:
+            stack[depth] = line = PackageLine(*stack[depth])
+            line.called_from = own
+    return tuple(stack)
+
+
+def library_line(frames: Sequence[FrameType]) -> Location:
+    """For `frames` with no line of the program: the line of torch or mplearn that made the call."""
+    lines = [
+        Location(file, frame.f_lineno, frame.f_code.co_name)
+        for frame in frames
+        if owner_of(file := _file_of(frame)) != "python" and not file.startswith(_MACHINERY)
+    ]
+    return min(lines, key=lambda line: line.file.startswith(_RELAYS), default=UNKNOWN)
+
+
+def nearest_line() -> Location:
+    """Where the caller is: at the program's innermost line, or else at a library's."""
+    frames = walk(sys._getframe(1))
+    return next(iter(own_lines(frames)), None) or library_line(frames)
 
 
 def walk(frame: FrameType | None) -> list[FrameType]:
@@ -99,4 +147,6 @@ def _short_name(file: str) -> str:
         return str(cell[1])  # "In[7]"
     if file.startswith(_MPLEARN):
         return os.path.join("mplearn", file.removeprefix(_MPLEARN))
+    if is_installed(file):
+        return file.rpartition("-packages" + os.sep)[2]
     return file.removeprefix(os.getcwd() + os.sep)

@@ -26,6 +26,7 @@ from mplearn.tracing.events import Event, GroupKey
 from mplearn.tracing.hang_fixes import fix_for_order
 from mplearn.tracing.hazards import Hazard, merge
 from mplearn.tracing.matching import Matcher
+from mplearn.tracing.strides import stride_hazards
 from mplearn.wording import format_group, format_ranks
 
 IsBound = Callable[[Event], bool]
@@ -39,6 +40,7 @@ def all_hazards(found: Iterable[Hazard], traces: Histories, as_asked: bool) -> l
     as_asked: the program chose its own backends, and is judged by those. Otherwise it must work on
         both backends, with and without `device_id=`.
     """
+    found = [*found, *stride_hazards(traces)]
     if not as_asked:
         return merge(replace(h, asked=None) for h in [*found, *ordering_hazards(traces)])
     on_nccl, on_gloo = _by_backend(traces)

@@ -17,7 +17,8 @@ from torch import Tensor
 from mplearn.torch_internals.groups import asked_backends, is_bound
 from mplearn.torch_internals.operators import Request, in_backward
 from mplearn.tracing.events import Event, Shape
-from mplearn.tracing.locations import own_lines, owner_of, walk
+from mplearn.tracing.locations import UNKNOWN, library_line, own_lines, owner_of, walk
+from mplearn.tracing.memory_order import strides_of
 
 _BLOCKING_TRANSFERS = {"send", "recv", "send_object_list", "recv_object_list"}
 
@@ -74,6 +75,7 @@ class Recorder:
         group, tensors = known.members, _described_tensors(request)
         by_gpu = known.on_gpu != known.on_cpu and self._on_gpu(tensors)
         gives, takes = _shard_shapes(request, len(group))
+        stack = own_lines(frames)
         event = Event(
             rank=self.rank,
             index=self._calls,
@@ -81,7 +83,7 @@ class Recorder:
             call=caller.function or request.kind,
             group=group,
             group_name=request.group.group_name,
-            stack=own_lines(frames),
+            stack=stack,
             shape=_joint_shape(tensors),
             dtype=tensors[0].dtype if tensors else None,
             phase="backward" if in_backward() else "forward",
@@ -97,6 +99,8 @@ class Recorder:
             _continues=request.continues,
             backend=known.on_gpu if by_gpu else known.on_cpu,
             bound=known.bound,
+            _strides=strides_of(request),
+            _library_line=UNKNOWN if stack else library_line(frames),
         )
         _this_thread.calls = self._calls = self._calls + 1
         return event
