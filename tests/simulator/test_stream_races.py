@@ -227,6 +227,21 @@ def hook_that_starts_a_call(side, fixed):
     (weight * 2).sum().backward()  # first
 
 
+def offloaded_activations(side, fixed):
+    def pack(x):
+        with forked(side):
+            host = torch.empty_like(x, device="cpu", pin_memory=True)
+            host.copy_(x, non_blocking=True)  # first
+        if fixed:
+            x.record_stream(side)
+        return host
+
+    weight = ones(4, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda host: host):
+        y = (weight + 1).sin()  # second
+    y.sum()
+
+
 class Branches(nn.Module):
     def __init__(self, side):
         super().__init__()

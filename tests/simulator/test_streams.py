@@ -1,6 +1,7 @@
 """Streams and events behave as CUDA's do."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -54,3 +55,24 @@ def test_the_interface():
     real = torch.Stream, torch.Event
     assert not mplearn.run(the_interface, 2, gpus=True).hazards
     assert (torch.Stream, torch.Event) == real
+
+
+@pytest.mark.full
+def test_each_thread_has_its_own_current_stream():
+    def program():
+        side, seen = torch.cuda.Stream(), []
+
+        def load():
+            seen.append(torch.cuda.current_stream() == torch.cuda.default_stream())
+            with torch.cuda.stream(side):
+                seen.append(torch.ones(2, device="cuda"))
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            thread = threading.Thread(target=load)
+            thread.start()
+            thread.join()  # which orders nothing on the GPU
+        seen[1].sum()
+        return seen[0]
+
+    run = mplearn.run(program, 1, gpus=True)
+    assert run.results == [True] and [hazard.kind for hazard in run.hazards] == ["stream_race"]

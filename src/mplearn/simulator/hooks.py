@@ -15,6 +15,7 @@ from mplearn.simulator.devices import Devices
 from mplearn.simulator.options import RunOptions
 from mplearn.simulator.rank import SimulatedRank
 from mplearn.torch_internals import function_modes, groups, meshes
+from mplearn.tracing.locations import owner_of
 
 CurrentRank = Callable[[], SimulatedRank | None]  # None on a thread that is no rank's
 
@@ -66,4 +67,5 @@ def rank_hooks(
     yield function_modes.in_every_backward(during_backward)
     yield watched_batches(lambda hazard: communicating(current).report(hazard))
     if options.cluster.gpus:
+        yield function_modes.in_pack_hooks(during_backward, lambda file: owner_of(file) == "user")
         yield simulated_cuda(devices, check_placement)

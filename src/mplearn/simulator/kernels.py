@@ -163,8 +163,9 @@ class Kernels(KernelMode):
         name = self._thread.call.name if self._thread.call else op.name
         work = self.work(name, inputs[0].block.gpu if gpu is None else gpu)
         changed, made = op.changed(args, kwargs), op.made(given, out)
-        for storage in map(own_storage, made) if gpu is not None else ():
-            self._storages.note_new(storage, gpu, work)
+        if gpu is not None:
+            for tensor in made:
+                self._storages.note_new(own_storage(tensor), gpu, work)
         for _, storage, block in self.placed(changed) if op.may_allocate else ():
             self._storages.note_size(storage, block, work)
         if not self.finds_races or self._is_between_nodes():

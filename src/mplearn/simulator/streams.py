@@ -54,6 +54,7 @@ class Streams:
         self._handed_out[gpu, priority] += 1
         if place not in self.made:
             self.made.append(place)
+            self.epochs[len(self.made)] = 1
         return self.made.index(place) + 1
 
     def follow_backward(self) -> None:
@@ -100,10 +101,10 @@ class Streams:
 
     def synchronize(self, gpu: int) -> None:
         """The host waits for every stream of a GPU."""
-        calls = [stream for stream in list(self.epochs) if isinstance(stream, str)]
-        own = [number for number, place in enumerate(self.made, start=1) if place[0] == gpu]
-        for stream in (DEFAULT, *own, *calls):
-            self.wait_stream(HOST, stream)
+        elsewhere = {number for number, place in enumerate(self.made, start=1) if place[0] != gpu}
+        for stream in list(self.epochs):
+            if stream not in elsewhere:
+                self.wait_stream(HOST, stream)
 
     def follows(self, stream: StreamId | None, other: StreamId, epoch: int) -> bool:
         """Whether work that `stream` gets now must run after `other`'s work of that epoch."""

@@ -65,6 +65,29 @@ def in_every_backward(
         yield
 
 
+def in_pack_hooks(
+    context: Callable[[], contextlib.AbstractContextManager[Any]], wanted: Callable[[str], bool]
+) -> contextlib.AbstractContextManager[None]:
+    """Run the hooks that save tensors for backward inside `context()`, if their file is `wanted`.
+
+    They too are called within a torch function, where a mode is off.
+    """
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    real_init = hooks.__init__
+
+    def init(self: Any, pack_hook: Any, unpack_hook: Any) -> None:
+        def pack(tensor: torch.Tensor) -> Any:
+            with context():
+                return pack_hook(tensor)
+
+        code = getattr(pack_hook, "__code__", None)
+        real_init(
+            self, pack if code is None or wanted(code.co_filename) else pack_hook, unpack_hook
+        )
+
+    return patched(hooks, "__init__", init)
+
+
 def is_operator(function: Any) -> bool:
     """Such as `torch.ops.aten.mm.default`."""
     return isinstance(function, torch._ops.OpOverload)
