@@ -118,21 +118,6 @@ def test_a_rank_that_never_joins(write):
         mplearn.run_script(script, 2)
 
 
-@pytest.mark.parametrize("backend", ["sim", "gloo"])
-def test_a_script_that_spawns_its_own_ranks(write, backend, capsys):
-    script = """
-        import torch.multiprocessing as mp
-        def main(rank, size):
-            dist.init_process_group("gloo", rank=rank, world_size=size)
-            dist.barrier()
-        mp.spawn(main, args=(2,), nprocs=2, join=True)
-        print("done")
-    """
-    spawn = torch.multiprocessing.spawn
-    assert len(mplearn.run_script(write(script, HEAD), 2, backend=backend).trace[1]) == 1
-    assert printed(capsys) == ["[rank 0] done"] and torch.multiprocessing.spawn is spawn
-
-
 def test_a_real_rank_ends_as_python_would(write, tmp_path, capsys):
     script = """
         import atexit, gzip

@@ -55,6 +55,22 @@ def test_gloo_gives_the_same_results_and_trace(program):
     assert real.trace == simulated.trace
 
 
+ELSEWHERE = [{"processes": True}, {"backend": "gloo", "gpus": True}]
+
+
+@pytest.mark.parametrize("options", ELSEWHERE, ids=str)
+def test_ranks_that_are_processes_give_the_same_results_and_trace(options):
+    @settings(examples(2), phases=[Phase.generate])
+    @given(programs(including=tuple(dict.fromkeys(generated.KINDS))))
+    def check(program):
+        elsewhere = run(program, **options)
+        assert {hazard.kind for hazard in elsewhere.hazards} <= {"device"}  # it uses CPU tensors
+        assert elsewhere.results == expected_results(program)
+        assert elsewhere.trace == run(program).trace
+
+    check()
+
+
 MISMATCH, DEADLOCK = "MismatchError", "DeadlockError"
 # With one call too many or too few, later calls pair up wrongly. They may or may not look alike.
 UNPAIRED = {MISMATCH, DEADLOCK}
@@ -96,10 +112,10 @@ def faulty_programs(draw, fault):
     return variants[draw(st.integers(0, len(variants) - 1))]
 
 
-def findings(program):
+def findings(program, **options):
     """The text of each kind of error or hazard that the program draws."""
     try:
-        return {hazard.kind: str(hazard) for hazard in run(program).hazards}
+        return {hazard.kind: str(hazard) for hazard in run(program, **options).hazards}
     except mplearn.Error as error:
         return {type(error).__name__: str(error)}
 
@@ -115,5 +131,18 @@ def test_a_single_fault_is_flagged(fault):
         for kind in fitting:
             for phrase in ("generated.py:", "Fails on:", "Fix:"):
                 assert phrase in found[kind]
+
+    check()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("options", ELSEWHERE, ids=str)
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
+def test_a_single_fault_is_flagged_in_processes_too(fault, options):
+    @settings(examples(2), phases=[Phase.generate])
+    @given(faulty_programs(fault))
+    def check(rank_and_program):
+        found = findings(rank_and_program[1], **options)
+        assert FAULTS[fault][0] & found.keys(), f"found only {found}"
 
     check()

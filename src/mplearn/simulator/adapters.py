@@ -41,10 +41,7 @@ def device_module(real: Any, devices: Devices, device: Any = None) -> Any:
 
 
 def default_device(real: Any, devices: Devices) -> torch.device:
-    device = default_device_in_force()
-    return (
-        torch.device("cuda", devices.index(device)) if device and device.type == "cuda" else real()
-    )
+    return torch.empty(0).device  # as torch finds it, but this file is told the label
 
 
 def default_tensor_type(real: Any, devices: Devices, kind: Any) -> None:

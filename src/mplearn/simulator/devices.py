@@ -159,7 +159,7 @@ class Devices:
                     "Make the generator with `torch.Generator(device)`, for the tensor's device.",
                 )
             return None
-        if label:
+        if label := label or next(filter(None, map(label_of, op.tensors)), None):
             return label.gpu
         has_a_device = op.tensors or op.kwargs.get("device")  # which is unknown
         return self._guess.index if self._guess and has_a_device else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,6 +33,10 @@ _HARMLESS = {
 }
 
 
+class _ThreadState(threading.local):
+    is_inside = False  # within a torch function, where torch has taken the observer off
+
+
 class RankObserver(TorchFunctionMode):
     """It slows every operation, so it is switched on only once a rank needs it."""
 
@@ -39,10 +44,10 @@ class RankObserver(TorchFunctionMode):
         super().__init__()
         self.devices, self.buffers = devices, buffers
         self._calls = devices and CallStreams(devices.kernels)
-        self._inside = False  # within a torch function, where torch has taken this mode off
+        self._thread = _ThreadState()
 
     def start_if_needed(self) -> None:
-        if (self.devices or self.buffers.need_watching) and not self._inside:
+        if (self.devices or self.buffers.need_watching) and not self._thread.is_inside:
             switch_on(self)
 
     def started(self, event: Event, request: Request) -> None:
@@ -74,19 +79,19 @@ class RankObserver(TorchFunctionMode):
     @contextlib.contextmanager
     def during_backward(self) -> Iterator[None]:
         """Hooks and autograd functions are the program's code too."""
-        was_inside, self._inside = self._inside, False
+        was_inside, self._thread.is_inside = self._thread.is_inside, False
         try:
             with self if was_inside else contextlib.nullcontext():
                 yield
         finally:
-            self._inside = was_inside
+            self._thread.is_inside = was_inside
         self.start_if_needed()  # the engine undoes a start that was made within it
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _HARMLESS and types in ((), (Tensor,)):  # a subclass may run code of its own
             return func(*args, **kwargs)
-        was_inside, self._inside = self._inside, True
+        was_inside, self._thread.is_inside = self._thread.is_inside, True
         try:
             if not (self.devices or self.buffers.are_among(args, kwargs)) or _is_repeated(func):
                 return func(*args, **kwargs)
@@ -98,7 +103,7 @@ class RankObserver(TorchFunctionMode):
                 call = functools.partial(devices.kernels.run, op, call)
             return self.buffers.run(op, call) if self.buffers.need_watching else call()
         finally:
-            self._inside = was_inside
+            self._thread.is_inside = was_inside
 
 
 def _is_repeated(func: Any) -> bool:

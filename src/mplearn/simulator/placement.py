@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -27,19 +28,26 @@ def on_simulated_gpu(tensors: list[Tensor]) -> bool:
 class GpuUse(NamedTuple):
     """A rank's first NCCL call on a GPU."""
 
-    place: tuple[int, Label]  # the node, and its GPU
+    place: tuple[int, str]  # the node, and its own name for the GPU
+    gpu: Label
     rank: int
     call: str
     location: Location
 
 
 def shared_gpus(uses: Iterable[GpuUse]) -> Iterator[Hazard]:
-    first_users: dict[tuple[int, Label], int] = {}
-    for (node, gpu), rank, call, location in uses:
-        if (other := first_users.setdefault((node, gpu), rank)) != rank:
+    first_users: dict[tuple[int, str], int] = {}
+    for place, gpu, rank, call, location in uses:
+        if (other := first_users.setdefault(place, rank)) != rank:
             message = f"This {call} uses {gpu}, and so does rank {other} on the same node."
             fails_on = 'NCCL, with "Duplicate GPU detected"'
             yield Hazard("device", (rank,), location, message + gpu.origin(), fails_on, _SET_DEVICE)
+
+
+def _physical(gpu: int) -> str:
+    """A rank may choose its GPU by hiding the others."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return (visible[gpu] if gpu < len(visible) else "") or str(gpu)
 
 
 class Placement:
@@ -66,8 +74,8 @@ class Placement:
                 message, fails_on, fix = problem
                 yield Hazard("device", (rank,), location, message + label.origin(), fails_on, fix)
             elif label.gpu is not None and backend != "gloo" and label not in self.uses:
-                place = self._cluster.node_of(rank), label
-                self.uses[label] = GpuUse(place, rank, call, location)
+                place = self._cluster.node_of(rank), _physical(label.gpu)
+                self.uses[label] = GpuUse(place, label, rank, call, location)
 
     def _problem(
         self, devices: Devices, backend: str, call: str, label: Label

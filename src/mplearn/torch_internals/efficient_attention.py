@@ -74,7 +74,7 @@ def _forward(
 
 
 def _backward(
-    grad: Tensor,
+    grad: Tensor | None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -90,6 +90,8 @@ def _backward(
     scale: float | None = None,
 ) -> tuple[Tensor | None, ...]:
     """From `out` and `lse` alone, which in ring attention are those of the whole sequence."""
+    if grad is None:
+        return (None,) * 4
     with _plain():
         q, k, v = _widened(query, key, value)
         scores, grad = _scores(q, k, bias, is_causal, scale), grad.to(q.dtype)
