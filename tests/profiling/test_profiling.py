@@ -81,7 +81,7 @@ def test_a_prediction_at_gpt3s_width_is_its_arithmetic_and_its_shards():
 def test_a_deep_gpt_extended_from_two_layers_equals_its_full_run(vocab, hidden, seq):
     point = Point("gpt", 2, vocab, hidden, 2, 5, 1, seq, "float32")
     row, full = predicting.simulate(point, A100, 60), predicting.figures_of(point, A100, 60)
-    run = mplearn.run(predicting._step, 2, (point,), measure=True)
+    run = mplearn.run(predicting._step, 2, (point, A100), measure=True)
     assert row.peak_bytes == max(usage.peak_bytes for usage in run.usage)
     for name in full.keys() - {"early_peak", "late_peak"}:
         assert getattr(row, name) == pytest.approx(full[name], rel=1e-9)
