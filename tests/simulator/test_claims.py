@@ -1,6 +1,7 @@
 """The simulator's statements about gloo and NCCL are true. The table is in `claims.py`."""
 
 import ast
+import contextlib
 import functools
 import re
 import warnings
@@ -173,3 +174,34 @@ def test_on_nccl_where_it_can_hang(name, nccl):
     if ALL[name].own_gpus and gpu_count() < ALL[name].ranks:
         pytest.skip("needs a GPU for each rank")
     check_alone(nccl(ALL[name].ranks), name)
+
+
+BAD_START = """
+import os, sys, torch, torch.distributed as dist
+backend, folder, mistake = sys.argv[1:]
+rank = int(os.environ["RANK"])
+device = torch.device("cpu" if backend == "gloo" else f"cuda:{rank % torch.cuda.device_count()}")
+name = rank if mistake == "different_addresses" else "store"
+dist.init_process_group(
+    backend,
+    store=dist.FileStore(f"{folder}/{name}", -1),
+    rank=0 if mistake == "duplicate_rank" else rank,
+    world_size=3 if mistake == "wrong_world_size" else 2,
+)
+x = torch.ones(1, device=device)
+dist.all_reduce(x)
+print(x.item())
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "mistake", [None, "duplicate_rank", "wrong_world_size", "different_addresses"]
+)
+def test_a_bad_start_hangs_or_raises(mistake, backend, nccl, tmp_path):
+    options = nccl(2) if backend == "nccl" else {"backend": "gloo", "gpus": False}
+    (script := tmp_path / "start.py").write_text(BAD_START)
+    limit = 3 * SECONDS_FOR_A_HANG[backend] if mistake else None
+    with pytest.raises(mplearn.RankError) if mistake else contextlib.nullcontext():
+        mplearn.run_script(script, 2, [backend, tmp_path, mistake], timeout=limit, **options)
