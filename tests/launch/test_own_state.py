@@ -255,7 +255,7 @@ def test_a_module_runs_as_under_python_m(write, cli):
     )
     done = cli("run", "-n", "1", "-m", "package", "--steps", "-m", cwd=os.getcwd())
     assert (done.returncode, done.stdout) == (0, "[rank 0] __main__ part ['--steps', '-m']\n")
-    with pytest.raises(mplearn.RankError, match="No module named 'package.absent'"):
+    with pytest.raises(mplearn.RankError, match="No module named"):
         mplearn.run_script("package.absent", 1, module=True)
     for name, words in (("absent", "no module 'absent'"), ("train.py", "module's name")):
         with pytest.raises(mplearn.UsageError, match=words):

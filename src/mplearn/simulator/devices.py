@@ -154,8 +154,9 @@ class Devices:
         if (given := op.kwargs.get("generator")) is not None:
             on_gpu = given.device.type == "cuda"
             if label and op.by_user and on_gpu != (label.gpu is not None):
+                where = "a GPU" if on_gpu else "the CPU"
                 self.complain(
-                    f"`{op.name}` draws on {label}, with a generator for {'a GPU' if on_gpu else 'the CPU'}.",
+                    f"`{op.name}` draws on {label}, with a generator for {where}.",
                     "Make the generator with `torch.Generator(device)`, for the tensor's device.",
                 )
             return None
