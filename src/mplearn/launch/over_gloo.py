@@ -82,7 +82,7 @@ def _transfer(gloo: Any, event: Event, data: Tensor) -> _InFlight:
 
 
 def _reduce(gloo: Any, event: Event, data: Tensor) -> _InFlight:
-    options = torch._C._distributed_c10d.AllreduceOptions()
+    options: Any = torch._C._distributed_c10d.AllreduceOptions()
     is_a_sum = event.op in ("avg", "premul_sum")  # the rank has applied its factor
     options.reduceOp = (
         dist.ReduceOp.SUM if is_a_sum else getattr(dist.ReduceOp, f"{event.op}".upper())

@@ -90,7 +90,7 @@ class RankDebugger(pdb.Pdb):
     @classmethod
     def install(cls, rank: int) -> None:
         """For a rank that has the process to itself. `breakpoint` calls `pdb.set_trace`."""
-        pdb.set_trace = lambda **_: cls(rank).set_trace(sys._getframe(1))  # type: ignore[assignment]
+        pdb.set_trace = lambda **_: cls(rank).set_trace(sys._getframe(1))
 
     def __init__(self, rank: int) -> None:
         self._terminal = sys.stdout.target if isinstance(sys.stdout, LabelledOutput) else sys.stdout

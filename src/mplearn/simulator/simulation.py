@@ -80,7 +80,8 @@ class _Simulation:
 
     def post(self, call: PendingCall) -> None:
         self._scheduler.watchdog.note_progress()
-        for member in self._ask_network(self._network.post, call):
+        matched: list[PendingCall] = self._ask_network(self._network.post, call)
+        for member in matched:
             if self._waiting.get(member.event.rank) is member:
                 del self._waiting[member.event.rank]
                 self._scheduler.wake(member.event.rank)

@@ -78,7 +78,8 @@ def simulated_groups(
             arguments["group_size"],
         )
         if over_gloo and asked_for == dist.Backend.GLOO:
-            return real_helper(**arguments | {"device_id": None})
+            arguments.update(device_id=None)
+            return real_helper(**arguments)
         arguments.update(backend=dist.Backend(_BACKEND), backend_options=over_gloo, device_id=None)
         group, store = real_helper(**arguments)
         if isinstance(group, SimulatedGroup):  # so that `get_backend` answers as it would for real
