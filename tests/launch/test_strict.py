@@ -112,10 +112,12 @@ def test_strict_raises_and_ignore_leaves_out(script):
     with pytest.raises(mplearn.Error, match="has 1 hazard") as caught:
         mplearn.run_script(script, 3, arguments, strict=True)
     assert "Wait cycle" in str(caught.value) and "averages" not in str(caught.value)
-    assert caught.value.run.summary().endswith("2 hazards (1 for another backend)")
+    assert caught.value.run.summary().endswith("1 hazard, 1 note about gloo")
     run = mplearn.run_script(script, 3, arguments, strict=True, ignore=["ordering"])
     assert [hazard.kind for hazard in run.hazards] == ["unsupported"]
-    assert run.summary().endswith("1 hazard (1 for another backend), 1 ignored")
+    assert run.summary().endswith("no hazards, 1 note about gloo, 1 ignored")
+    run = mplearn.run_script(script, 3, [GLOO, "ring(device='cpu')"], strict=True)
+    assert run.summary().endswith("1 hazard (1 only on NCCL)")
 
 
 def test_an_unknown_kind_is_refused_with_the_kinds(script):

@@ -180,6 +180,7 @@ def activation_checkpointing():
     results = []
     for reentrant in (False, True):
         mlp, x = ParallelMLP.from_sequential(model()[1:]), batch(0).requires_grad_()
+        torch.manual_seed(1)  # the model was drawn on the CPU, which did not move a GPU's generator
         checkpoint(
             lambda x, mlp=mlp: mlp(F.dropout(mlp(x))), x, use_reentrant=reentrant
         ).sum().backward()

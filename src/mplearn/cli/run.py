@@ -91,7 +91,8 @@ def run(
     )
     # On stderr, so that stdout is the script's alone.
     for hazard in done.hazards:
-        print(f"\nHazard: {hazard}\nKind: {hazard.kind}\n", file=sys.stderr)
+        title = "Note" if hazard._is_only_a_note else "Hazard"
+        print(f"\n{title}: {hazard}\nKind: {hazard.kind}\n", file=sys.stderr)
     print(f"mplearn: {done.summary()}", file=sys.stderr)
     if done.usage:
         timeline = done.timeline(target)

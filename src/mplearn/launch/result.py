@@ -45,9 +45,12 @@ class Run:
 
     def summary(self) -> str:
         calls = sum(map(len, self.trace))
-        hazards = count(len(self.hazards), "hazard") if self.hazards else "no hazards"
-        if elsewhere := sum(not hazard.applies for hazard in self.hazards):
-            hazards += f" ({elsewhere} for another backend)"
+        real = [hazard for hazard in self.hazards if not hazard._is_only_a_note]
+        hazards = count(len(real), "hazard") if real else "no hazards"
+        if on_nccl := sum(not hazard.applies for hazard in real):
+            hazards += f" ({on_nccl} only on NCCL)"
+        if notes := len(self.hazards) - len(real):
+            hazards += f", {count(notes, 'note')} about gloo"
         if self.ignored:
             hazards += f", {self.ignored} ignored"
         ranks = f"{count(self.world_size, 'rank')}, {_BACKEND_NAMES[self.backend]}"

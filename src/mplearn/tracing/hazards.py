@@ -48,6 +48,11 @@ class Hazard:
         """False if it fails only on a backend that the script did not ask for in this call."""
         return self.asked is None or self.asked in self.backends
 
+    @property
+    def _is_only_a_note(self) -> bool:
+        """A script for gloo may later move to NCCL. One for NCCL has no need to run on gloo."""
+        return self.asked == "nccl" and not self.applies
+
     def __str__(self) -> str:
         where = (
             [] if self._hang else [f"  {format_ranks(self.ranks)}  {self.location.with_source()}"]
