@@ -219,6 +219,70 @@ def test_fsdp1_equals_one_device(on_gpus):
     torch.testing.assert_close(on_gpus(program, 3), [train(net, x)] * 3)
 
 
+def test_fsdp1_shards_within_a_node_and_offloads():
+    x = torch.arange(16.0).view(4, 4).sin()
+
+    def step(model, inputs):
+        model(inputs).square().mean().backward()
+        torch.optim.SGD(model.parameters(), lr=0.5).step()
+
+    def program():
+        from torch.distributed import fsdp
+
+        warnings.simplefilter("ignore", FutureWarning)
+        model = fsdp.FullyShardedDataParallel(
+            net,
+            device_id=torch.cuda.current_device(),
+            auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([]),
+            sharding_strategy=fsdp.ShardingStrategy.HYBRID_SHARD,
+            cpu_offload=fsdp.CPUOffload(offload_params=True),
+        )
+        step(model, x[dist.get_rank()])
+        whole = fsdp.StateDictType.FULL_STATE_DICT, fsdp.FullStateDictConfig(offload_to_cpu=True)
+        with model.state_dict_type(model, *whole):
+            weight = model.state_dict()["weight"]
+        assert not weight.is_cuda
+        return next(model.parameters()).numel(), weight
+
+    net = nn.Linear(4, 2)
+    run = mplearn.run(program, 4, nodes=2, gpus=True)
+    step(net, x)
+    assert run.hazards == []
+    torch.testing.assert_close(run.results, [(5, net.weight.detach())] * 4)
+
+
+def test_split_group_and_a_bfloat16_hook():
+    def program():
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+
+        gpu = mplearn.device()
+        with pytest.raises(RuntimeError, match="No device associated"):
+            dist.split_group(split_ranks=[[0]])
+        dist.destroy_process_group()
+        dist.init_process_group("nccl", device_id=gpu)
+        group = dist.split_group(split_ranks=[[0, 2], [1]])
+        assert dist.get_backend(group) == "nccl"
+        model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).to(gpu), process_group=group)
+        model.register_comm_hook(group, bf16_compress_hook)
+        model(torch.full((1,), dist.get_rank() ** 2.0, device=gpu)).backward()
+        return model.module.weight.grad.item()
+
+    run = mplearn.run(program, 3, gpus=True)
+    assert (run.results, run.hazards) == ([2, 1, 2], [])
+
+
+def test_autocast_keeps_a_gpus_operations_in_float32(on_gpus):
+    def program():
+        x = torch.full((2, 2), 200.0, device="cuda")
+        with torch.autocast("cuda"):
+            y = x @ x.fill_diagonal_(0)
+            wide = [y.sum(), y.softmax(0), y**2, 1 / y, F.layer_norm(y, (2,)), torch.exp(input=y)]
+            assert {each.dtype for each in wide} == {torch.float32} and y.mean().dtype == torch.half
+        assert wide[0] == 80_000 and y.sum().isinf()
+
+    on_gpus(program)
+
+
 def test_everyday_calls(on_gpus):
     def program():
         x = torch.cuda.FloatTensor([1.0])
@@ -241,6 +305,12 @@ def test_everyday_calls(on_gpus):
         with warnings.catch_warnings(record=True) as caught:
             list(torch.utils.data.DataLoader(range(2), pin_memory=True))
         assert not caught
+        host = torch.ones(1)
+        assert host.pin_memory().is_pinned() and torch.ones(1, pin_memory=True).is_pinned()
+        assert not host.is_pinned()
+        assert int(torch.version.cuda.split(".")[0]) >= 11 and torch.backends.cudnn.version()
+        with torch.accelerator.device_index(0):
+            assert torch.cuda.get_device_properties().uuid
 
     on_gpus(program)
 

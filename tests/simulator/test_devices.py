@@ -1,5 +1,7 @@
 """Code for GPUs runs on simulated ones, and a tensor in the wrong place is a hazard."""
 
+import copy
+
 import numpy
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mplearn
@@ -72,6 +74,55 @@ def test_a_move_is_a_copy_and_gradients_follow_it_back():
         return x.tolist(), x.grad.tolist(), x.grad.is_cuda
 
     assert on_gpus(program, 1, gpus=2).results == [([1, 1], [3, 3], False)]
+
+
+def test_a_tensor_whose_device_is_unknown_moves_as_its_reported_device_says():
+    def program():
+        gpu = mplearn.device()
+        ones = distribute_tensor(torch.ones(2, 2), init_device_mesh("cuda", (2,)), [Shard(0)])
+        snapshot, whole = ones.cpu(), ones.full_tensor()
+        ones.to_local().to(gpu).mul_(2), whole.to(gpu).mul_(3)  # no copies, as they are there
+        read = torch.frombuffer(bytearray(8), dtype=torch.float32)
+        read.to(gpu).add_(1)  # a copy
+        for count in (torch.ones(1).to(whole.device), torch.ones(1).type_as(whole)):
+            dist.all_reduce(count)
+        return [t.sum().item() for t in (snapshot.to_local(), ones.to_local(), whole, read)]
+
+    run = on_gpus(program)
+    assert (run.results, run.hazards) == ([[2, 4, 12, 0]] * 2, [])
+
+
+def test_torchs_own_moves_between_the_host_and_a_gpu_are_copies():
+    def program():
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+        net = nn.Linear(2, 2).cuda()
+        saved = get_model_state_dict(net, options=StateDictOptions(cpu_offload=True))["bias"]
+        optimizer = torch.optim.SGD(net.parameters(), lr=1, momentum=0.5)
+        momentum = torch.zeros(2)
+        optimizer.load_state_dict(
+            optimizer.state_dict() | {"state": {1: {"momentum_buffer": momentum}}}
+        )
+        net(torch.ones(2, device="cuda")).sum().backward()
+        optimizer.step()
+        step = optimizer.state[net.bias]["momentum_buffer"]
+        assert torch.allclose((net.bias + step).cpu(), torch.from_numpy(saved.numpy()))
+        return momentum.tolist()
+
+    run = on_gpus(program, 1)
+    assert (run.results, run.hazards) == ([[0, 0]], [])
+
+
+def test_what_stays_on_the_host_says_so():
+    def program():
+        x = torch.ones(2, device="cuda")
+        torch.cuda.memory_allocated()  # from here on, each kernel is watched
+        on_host = [copy.deepcopy(nn.Linear(2, 2)).bias, x.type(torch.LongTensor)]
+        on_host += [torch.from_numpy(numpy.ones(2)), torch.Tensor([1.0])]
+        assert torch.zeros(2, out=x) is x
+        return [tensor.is_cuda for tensor in on_host]
+
+    assert on_gpus(program, 1).results == [[False] * 4]
 
 
 class Doubled(torch.autograd.Function):
@@ -218,12 +269,17 @@ def test_misplaced_tensors(program, phrase):
     assert phrase in one_line(hazards[0]) and "test_devices.py:" in str(hazards[0])
 
 
+def compile_a_kernel():
+    raise OSError("CUDA_HOME environment variable is not set.")  # as torch's cpp_extension does
+
+
 @pytest.mark.parametrize(
     ("program", "phrase"),
     [
         (lambda: torch.cuda.CUDAGraph(), "cannot simulate torch.cuda.CUDAGraph"),
         (lambda: dist.broadcast(on_gpu(1), 1, dist.new_group([0])), "are global ranks"),
         (lambda: __import__("flash_attn"), "custom GPU kernel"),
+        (compile_a_kernel, '"torch_adam": true'),
         (lambda: torch.cuda.set_device(dist.get_rank()), "LOCAL_RANK, which is 0"),
     ],
 )

@@ -18,7 +18,7 @@ from mplearn.parallel import copy_to_group, reduce_from_group
 from mplearn.simulator.cuda_types import CudaTensorType
 from mplearn.simulator.devices import Devices, Label, here, label_of, set_label
 from mplearn.torch_internals.function_modes import default_device_in_force
-from mplearn.torch_internals.groups import note_bound
+from mplearn.torch_internals.groups import is_bound, note_bound
 from mplearn.torch_internals.observing import tensors_in
 from mplearn.torch_internals.operators import unobserved
 
@@ -79,7 +79,9 @@ def grad_scaler(
 def load(
     real: Any, devices: Devices, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    loaded = real(f, None if map_location is None else "cpu", *args, **kwargs)
+    if str(map_location) == "meta":
+        return real(f, map_location, *args, **kwargs)
+    loaded = real(f, "cpu", *args, **kwargs)
     if isinstance(map_location, str | torch.device):
         on_host = torch.device(map_location).type == "cpu"
         label = Label(None if on_host else devices.index(map_location), here())
@@ -100,6 +102,27 @@ def init_process_group(
     real(*args, **kwargs)
     if device_id is not None:
         note_bound(dist.group.WORLD)
+
+
+def split_group(
+    real: Any,
+    devices: Devices,
+    parent_pg: Any = None,
+    split_ranks: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """NCCL splits a communicator. The same groups can be made anew, by their members alone."""
+    if not (split_ranks and is_bound(dist.group.WORLD)):  # type: ignore[arg-type]
+        return real(parent_pg, split_ranks, *args, **kwargs)  # which raises
+    members = dist.get_process_group_ranks(parent_pg)
+    dist.barrier(parent_pg)  # every member of the parent must make the call
+    for ranks in split_ranks:
+        if dist.get_rank(parent_pg) in ranks:
+            backend = dist.get_backend(parent_pg)
+            chosen = [members[rank] for rank in ranks]
+            return dist.new_group(chosen, backend=backend, use_local_synchronization=True)
+    return None
 
 
 def ddp(

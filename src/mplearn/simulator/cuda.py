@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import uuid
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -37,6 +38,10 @@ _GPU = SimpleNamespace(  # an A100's figures
     max_threads_per_multi_processor=2048,
     warp_size=32,
     L2_cache_size=40 * 2**20,
+    shared_memory_per_block=48 * 2**10,
+    shared_memory_per_multiprocessor=164 * 2**10,
+    regs_per_multiprocessor=2**16,
+    gcnArchName="simulated GPU",
     is_integrated=0,
     is_multi_gpu_board=0,
 )
@@ -61,7 +66,9 @@ _CUDA: dict[str, Callable[..., Any]] = {
     "current_device": lambda devices: devices.current,
     "set_device": lambda devices, device: devices.choose(device),
     "get_device_name": lambda devices, device=None: _GPU.name,
-    "get_device_properties": lambda devices, device=None: _GPU,
+    "get_device_properties": lambda devices, device=None: SimpleNamespace(
+        **vars(_GPU), uuid=uuid.UUID(int=devices.index(device))
+    ),
     "get_device_capability": lambda devices, device=None: (_GPU.major, _GPU.minor),
     "is_bf16_supported": lambda devices, including_emulation=True: True,
     "is_tf32_supported": lambda devices: True,
@@ -70,7 +77,8 @@ _CUDA: dict[str, Callable[..., Any]] = {
     "is_initialized": lambda devices: devices.is_in_use,
     "_lazy_call": lambda devices, callable, **kwargs: callable(),
     "cudart": lambda devices: SimpleNamespace(cudaProfilerStart=int, cudaProfilerStop=int),
-    **dict.fromkeys(["init", "ipc_collect", "set_sync_debug_mode"], _nothing),
+    **dict.fromkeys(["init", "ipc_collect", "set_sync_debug_mode", "_sleep"], _nothing),
+    "get_sync_debug_mode": lambda devices: 0,
 }
 _ACCELERATOR: dict[str, Callable[..., Any]] = {
     **{name: _CUDA[name] for name in ("is_available", "device_count")},
@@ -118,6 +126,10 @@ def simulated_cuda(
             replace(torch.cuda.profiler, name, _nothing)
         replace(torch.cuda.device, "__enter__", _enter_device)
         replace(torch.cuda.device, "__exit__", _exit_device)
+        replace(torch.accelerator.device_index, "__enter__", _enter_device)
+        replace(torch.accelerator.device_index, "__exit__", _exit_device)
+        replace(torch.backends.cudnn, "is_available", lambda _: True)
+        replace(torch.backends.cudnn, "version", lambda _: 91000)
         replace(dist, "is_nccl_available", lambda _: True)
         replace(torch.cuda.nccl, "version", lambda _: (2, 28, 0), for_torch=True)  # for its log
         for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
@@ -133,6 +145,7 @@ def simulated_cuda(
             (torch.amp.GradScaler, "__init__", adapters.grad_scaler),
             (nn.SyncBatchNorm, "forward", adapters.sync_batch_norm),
             (dist, "init_process_group", adapters.init_process_group),
+            (dist, "split_group", adapters.split_group),
             (DistributedDataParallel, "__init__", functools.partial(adapters.ddp, check_placement)),
         ]
         for owner, name, adapter in adapted:
@@ -148,7 +161,7 @@ def simulated_cuda(
             wrapper = package.FullyShardedDataParallel
             adapter = functools.partial(adapters.fsdp1, wrapper.__init__)
             replace(wrapper, "__init__", adapter, for_torch=True)
-            with gpu_paths.fsdp1_checks_lifted(package):
+            with gpu_paths.fsdp1_on_cpu(package, lambda: torch.cuda.device_count() or 1):
                 yield
 
         for context in (
@@ -160,6 +173,9 @@ def simulated_cuda(
             cuda_streams.stream_hooks(current),
             groups.nccl_is_accepted(),
             gpu_paths.gpu_only_checks_lifted(),
+            gpu_paths.cuda_version(
+                lambda file: "12.8" if current() and owner_of(file) != "torch" else None
+            ),
             gpu_paths.on_tensors_from_data(functools.partial(_note_host_tensor, current)),
             patched(DeviceMesh, "device_type", _mesh_device_type(current, DeviceMesh.device_type)),
         ):
@@ -175,7 +191,7 @@ def _accelerator(devices: Devices) -> torch.device:
 
 def _enter_device(devices: Devices, context: Any) -> None:
     context.prev_idx = devices.current
-    devices.current = devices.current if context.idx < 0 else devices.index(context.idx)
+    devices.current = devices.current if context.idx in (None, -1) else devices.index(context.idx)
 
 
 def _exit_device(devices: Devices, context: Any, *exception: object) -> None:
@@ -184,6 +200,10 @@ def _exit_device(devices: Devices, context: Any, *exception: object) -> None:
 
 def _note_host_tensor(current: CurrentDevices, tensor: Tensor) -> None:
     maker = sys._getframe(2)  # within a torch function it is the observer, which labels for itself
+    while maker.f_back and maker.f_code.co_name in ("__call__", "__torch_dispatch__"):
+        if owner_of(maker.f_code.co_filename) == "user":
+            break
+        maker = maker.f_back  # past the dispatch modes
     if current() and owner_of(maker.f_code.co_filename) == "user":
         with unobserved():
             set_label(tensor, Label(None, here()))

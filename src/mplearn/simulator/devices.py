@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from mplearn.layout import Cluster
+from mplearn.simulator.autocast import upcast
 from mplearn.simulator.gpu_rng import GpuRng, draws
 from mplearn.simulator.kernels import Kernels
 from mplearn.simulator.operations import TorchCall
@@ -23,12 +24,16 @@ from mplearn.simulator.streams import Streams
 from mplearn.torch_internals.efficient_attention import efficient_attention
 from mplearn.torch_internals.function_modes import default_device_in_force, factories, storage_of
 from mplearn.torch_internals.meshes import is_on_a_cuda_mesh
-from mplearn.torch_internals.observing import tensors_in
+from mplearn.torch_internals.observing import storages_of, tensors_in
+from mplearn.torch_internals.operators import in_backward
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import Location, nearest_line, own_lines, walk
 from mplearn.wording import count
 
 _CPU = torch.device("cpu")
+_READ_FROM_HOST = torch.device(
+    "cpu"
+)  # what torch is told of a tensor on the host, known by identity
 _FAILS_ON = "GPUs, where it raises; CPUs pass"
 
 # Operations whose tensors may be on different devices.
@@ -52,6 +57,9 @@ class Label:
 
     def origin(self) -> str:
         return f"\nIt got there at:\n  {self.made_at.with_source()}" if self.made_at else ""
+
+
+_HOST = Label(None)
 
 
 def label_of(tensor: Any) -> Label | None:
@@ -119,8 +127,10 @@ class Devices:
 
     def run(self, op: TorchCall) -> Any:
         """Carry out a torch function on the CPU, as if on the devices that it names."""
-        if op.name in ("device", "is_cuda", "is_cpu", "get_device", "_parse_to", "pin_memory"):
+        if op.name in ("device", "is_cuda", "is_cpu", "get_device", "_parse_to"):
             return self._answer(op)
+        if op.name in ("pin_memory", "is_pinned"):
+            return _pinning(op)
         if op.name == "type" and len(op.args) == 1 and not op.kwargs and op.by_user:
             is_on_gpu = self._device_of(op.args[0]).type == "cuda"
             return op.call().replace("torch.", "torch.cuda." if is_on_gpu else "torch.", 1)
@@ -129,21 +139,30 @@ class Devices:
         if op.name in ("numpy", "__array__") and op.by_program and _is_on_gpu(op.args[0]):
             message = "A tensor on a GPU cannot become a NumPy array."
             self.complain(message, "Call `.cpu()` on it first.")
+        guess, pins = self._guess, op.kwargs.pop("pin_memory", False)
         placed, label = self._take_destination(op)
         if not placed:
             label = self._common_label(op)
+        if guess and label != _HOST:
+            upcast(op)
         op.is_placed, op.label = placed, label
         if draws(op.name) and (gpu := self._whose_generator(op, label)) is not None:
             with self.rng.drawing(gpu):
                 result = op.call()
         else:
             result = op.call()
-        if placed and any(map(op.is_input, tensors_in(result))):
-            if not _is_a_move(label_of(result), label, op):
+        if placed and isinstance(result, Tensor) and _is_its_argument(result, op):
+            if not _is_a_move(result, label, op, guess):
                 return result
             result = result.clone()  # a move to another device is a copy
         for tensor in tensors_in(result):
             set_label(tensor, label)
+        if pins and (storage := storage_of(result)) is not None:
+            storage.mplearn_is_pinned = True
+        if guess and label is None and _may_be_gpu_work(op):
+            for tensor in tensors_in(result):
+                for storage in storages_of(tensor):
+                    storage.mplearn_seems_on_gpu = True
         return result
 
     def complain(self, message: str, fix: str) -> None:
@@ -173,16 +192,16 @@ class Devices:
 
     def _answer(self, op: TorchCall) -> Any:
         subject = op.args[0] if op.args else None
-        if op.name == "pin_memory":
-            return subject
         if op.by_mover and label_of(subject) == Label(None):
             storage_of(subject).mplearn_label = None  # it sees no need to move what it really would
+        if op.name == "device" and not op.by_user and label_of(subject) == _HOST:
+            return _READ_FROM_HOST
         if type(subject) is int:  # a bare number means a GPU, which a CPU build does not know
             op.args = (f"cuda:{subject}", *op.args[1:])
         if (
             not isinstance(subject, Tensor)
             or op.name == "_parse_to"
-            or not op.by_user
+            or not (op.by_user or op.by_offloader)
             or subject.is_meta
         ):
             return op.call()
@@ -193,26 +212,25 @@ class Devices:
 
     def _take_destination(self, op: TorchCall) -> tuple[bool, Label | None]:
         """Whether the call says where its result goes, and where. Redirects it to the CPU."""
-        op.kwargs.pop("pin_memory", None)
         device, rest = op.kwargs.get("device"), op.args[1:]
         if op.name in ("cuda", "cpu"):
             asked = rest[0] if rest else device
             op.function, op.args, op.kwargs = Tensor.cpu, op.args[:1], {}
             return True, self._on_gpu(asked) if op.name == "cuda" else Label(None, here())
-        if (
-            op.name == "type"
-            and rest
-            and "torch.cuda." in (name := f"{rest[0]}".strip("<>'").rpartition("'")[2])
-        ):
-            op.args = (op.args[0], name.replace("torch.cuda.", "torch."), *rest[1:])
-            return True, self._on_gpu(None)
+        if op.name == "type" and rest and not isinstance(rest[0], torch.dtype):
+            name = f"{rest[0]}".strip("<>'").rpartition("'")[2]
+            if name.startswith("torch.cuda."):
+                op.args = (op.args[0], name.replace("torch.cuda.", "torch."), *rest[1:])
+                return True, self._on_gpu(None)
+            if op.by_user:
+                return True, Label(None, here())
         if op.name in ("to", "type_as") and rest and isinstance(rest[0], Tensor):
             return True, label_of(rest[0])
         if op.name == "to" and rest and isinstance(rest[0], str | int | torch.device):
             real, label = self._redirect(rest[0], op)
             op.args = (op.args[0], real, *rest[1:])
             return True, label
-        if device is None and op.function in factories():
+        if device is None and op.function in factories() and op.kwargs.get("out") is None:
             device = default_device_in_force()
             if device is None and not (
                 op.name in _FROM_TENSOR and isinstance(next(iter(op.args), None), Tensor)
@@ -229,7 +247,7 @@ class Devices:
         if isinstance(device, int) or torch.device(device).type == "cuda":
             return _CPU, self._on_gpu(device)
         # torch passes on the "cpu" that it read from a labelled tensor, so only a program means it.
-        meant = op.by_user or (op.by_program and op.name == "to")
+        meant = op.means_host or (op.name == "to" and (device is _READ_FROM_HOST or op.by_mesh))
         return device, Label(None, here()) if meant and torch.device(device).type == "cpu" else None
 
     def _on_gpu(self, device: Any) -> Label:
@@ -252,7 +270,7 @@ class Devices:
         gpus = [label for _, label in labelled if label and label.gpu is not None]
         if not gpus:
             known = labelled and all(label for _, label in labelled)
-            return labelled[0][1] if known and op.by_program else None
+            return labelled[0][1] if known and (op.by_program or op.name == "clone") else None
         if op.name in _MAY_MIX or (op.name in _INDEXING and labelled[0][1] in (*gpus, None)):
             return labelled[0][1] if op.name != "grad" or len(labelled) == 1 else None
         # A scalar on the CPU may join any operation.
@@ -271,10 +289,55 @@ class Devices:
         return None if strays and not op.by_program else gpus[0]
 
 
-def _is_a_move(source: Label | None, destination: Label | None, op: TorchCall) -> bool:
-    if destination is None or destination == source:
-        return False
-    return destination.gpu is not None or op.by_program
+def _is_its_argument(result: Tensor, op: TorchCall) -> bool:
+    is_same_dtensor = (
+        is_on_a_cuda_mesh(result)
+        and op.name in ("to", "cpu")
+        and (storages_of(result) == storages_of(op.tensors[0]))
+    )
+    return is_same_dtensor or op.is_input(result)
+
+
+def _is_a_move(
+    tensor: Tensor, destination: Label | None, op: TorchCall, guess: torch.device | None
+) -> bool:
+    """`guess` is what the program has been told of tensors whose device is unknown."""
+    source = label_of(tensor)
+    if destination is None:
+        return source == _HOST and guess is not None and op.name in ("to", "type_as")
+    if source is None and destination.gpu is None:
+        return guess is not None and op.means_host
+    if source is None:
+        is_there = guess and guess.index == destination.gpu and _seems_on_gpu(tensor)
+        return not (is_there or is_on_a_cuda_mesh(tensor))
+    return source != destination and (destination.gpu is not None or op.means_host)
+
+
+def _seems_on_gpu(tensor: Tensor) -> bool:
+    """For a tensor with no label. If it is not torch's work, it comes from a file or from NumPy."""
+    is_marked = hasattr(storage_of(tensor), "mplearn_seems_on_gpu")
+    return is_marked or in_backward() or is_on_a_cuda_mesh(tensor)
+
+
+def _may_be_gpu_work(op: TorchCall) -> bool:
+    names_a_device = op.is_placed and (op.tensors or op.kwargs.get("device"))
+    return bool(names_a_device or op.by_mover) or any(
+        _is_on_gpu(t) or _seems_on_gpu(t) for t in op.tensors
+    )
+
+
+def _pinning(op: TorchCall) -> Any:
+    """A CPU build cannot pin memory, so the storage only gets a mark."""
+    tensor = op.args[0]
+    is_pinned = hasattr(storage_of(tensor), "mplearn_is_pinned")
+    if op.name == "is_pinned":
+        return is_pinned and op.by_user
+    if is_pinned or not op.by_program or storage_of(tensor) is None:
+        return tensor
+    pinned = tensor.clone()
+    set_label(pinned, Label(None, here()))
+    storage_of(pinned).mplearn_is_pinned = True
+    return pinned
 
 
 def _is_on_gpu(tensor: Tensor) -> bool:

@@ -26,8 +26,12 @@ _RELAYS = in_torch("overrides.py _tensor.py functional.py nn/functional.py utils
 _AGENTS = in_torch("nn/modules/ utils/data/")
 # These move a tensor to their mesh's device, if they find it elsewhere.
 _MOVERS = in_torch("distributed/tensor/ distributed/fsdp/")
+_NOT_MOVERS = in_torch("distributed/fsdp/_flat_param.py distributed/fsdp/_state_dict_utils.py")
 _MESHES = in_torch("distributed/device_mesh.py distributed/_mesh_layout.py")  # always on the host
 _SERIALIZERS = in_torch("serialization.py")
+# In these functions `.to(cpu)` means the host. Elsewhere torch may have read "cpu" from a GPU tensor.
+_OFFLOADERS = "_iterate_state_dict", "_common_unshard_post_state_dict_hook"
+_KEEPS_SHARDS = in_torch("distributed/fsdp/_fully_shard/")  # its way back to the GPU is not seen
 
 
 class TorchCall:
@@ -47,12 +51,23 @@ class TorchCall:
             caller.f_code.co_filename in _RELAYS or caller.f_code.co_name == "__torch_function__"
         ):
             caller = caller.f_back
-        self._file = caller.f_code.co_filename
+        self._file, self._caller = caller.f_code.co_filename, caller.f_code.co_name
         self.by_user, self.by_program = _whose(self._file)
 
     @property
     def by_mover(self) -> bool:
-        return self._file.startswith(_MOVERS)
+        return self._file.startswith(_MOVERS) and self._file not in _NOT_MOVERS
+
+    @property
+    def by_offloader(self) -> bool:
+        return self._caller in _OFFLOADERS
+
+    @property
+    def means_host(self) -> bool:
+        """Whether the CPU, as this call's destination, cannot stand for a GPU."""
+        if self.name == "cpu":
+            return not self._file.startswith(_KEEPS_SHARDS)
+        return self.by_user or (self.name == "to" and (self.by_program or self.by_offloader))
 
     @property
     def by_mesh(self) -> bool:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -28,6 +30,7 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
     ),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
 ]
+_real_check_comm_hook = DistributedDataParallel._check_comm_hook
 _GETTERS = [get for get, _ in _SWITCHES]
 
 
@@ -49,13 +52,61 @@ def gpu_only_checks_lifted() -> Iterator[None]:
         patched(
             DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda ddp, module: None
         ),
+        patched(DistributedDataParallel, "_check_comm_hook", _check_comm_hook),
+        patched(torch.cpu.Stream, "synchronize", lambda stream: None),
     ):
         yield
 
 
-def fsdp1_checks_lifted(fsdp: Any) -> contextlib.AbstractContextManager[None]:
-    """It refuses `sync_module_states` for a module on the CPU."""
-    return patched(fsdp._init_utils, "_check_module_states_for_sync_module_states", lambda _: None)
+def _check_comm_hook(ddp: DistributedDataParallel, hook: Any) -> None:
+    if not getattr(hook, "__name__", "").startswith("bf16_compress"):  # which asks for a CUDA build
+        _real_check_comm_hook(ddp, hook)
+
+
+@contextlib.contextmanager
+def fsdp1_on_cpu(fsdp: Any, gpus_per_node: Callable[[], int]) -> Iterator[None]:
+    handle_class = fsdp._flat_param.FlatParamHandle
+    real_to_cpu = handle_class.to_cpu
+
+    def to_cpu(handle: Any) -> Any:
+        """It frees the memory that it has moved from. So the move must be a copy."""
+
+        def move(device: torch.device) -> None:
+            del handle.flat_param_to
+            handle.flat_param.data = handle.flat_param.detach().cpu()
+            handle.flat_param_to(handle.flat_param.dtype)  # makes its views anew
+
+        handle.flat_param_to = move
+        return real_to_cpu(handle)
+
+    with (
+        # It refuses `sync_module_states` for a module on the CPU.
+        patched(fsdp._init_utils, "_check_module_states_for_sync_module_states", lambda _: None),
+        # Hybrid sharding shards within a node.
+        patched(fsdp._common_utils._FSDPDeviceHandle, "device_count", lambda _: gpus_per_node()),
+        patched(handle_class, "to_cpu", to_cpu),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def cuda_version(version: Callable[[str], str | None]) -> Iterator[None]:
+    """Have `torch.version.cuda` be `version(file)`, for the file that asks. None keeps the real one."""
+
+    class Version(ModuleType):
+        @property
+        def cuda(self) -> str | None:
+            return vars(self)["cuda"] or version(sys._getframe(1).f_code.co_filename)
+
+        @cuda.setter
+        def cuda(self, value: str | None) -> None:
+            vars(self)["cuda"] = value
+
+    torch.version.__class__ = Version
+    try:
+        yield
+    finally:
+        torch.version.__class__ = ModuleType
 
 
 def profiler_refused(refuse: Callable[[], None]) -> contextlib.AbstractContextManager[None]:

@@ -47,10 +47,19 @@ _ADVICE = {
         "NCCL communicates only tensors that are on a GPU. Put the tensor on the rank's GPU, even if "
         "it is only a scalar or a count."
     ),
-    r"No module named '(triton|flash_attn|apex|transformer_engine|xformers)|CUDA_HOME|"
+    "CUDA_HOME|CUDAMismatch|Error building extension": (
+        "The program compiles a custom GPU kernel, and the simulator keeps every tensor on the CPU. "
+        "Use plain PyTorch instead. DeepSpeed compiles its own optimizers: add "
+        '`"torch_adam": true` to the optimizer\'s `"params"`, or pass a torch optimizer to '
+        '`initialize`. With offloading, also set `"zero_force_ds_cpu_optimizer": false`.'
+    ),
+    r"No module named '(triton|flash_attn|apex|transformer_engine|xformers)|"
     r"active drivers|with arguments from the 'CPU' backend|Cannot get CUDA generator": (
-        "The simulator keeps every tensor on the CPU, so it cannot simulate a custom GPU kernel or "
-        "a CUDA generator. Add an option to your program that uses plain PyTorch instead."
+        "The simulator keeps every tensor on the CPU, so it cannot simulate a custom GPU kernel. "
+        "Add an option to your program that uses plain PyTorch instead."
+    ),
+    "If capturable=True": (
+        "The simulator has no CUDA graphs. Leave `capturable` out, which changes no result."
     ),
 }
 
