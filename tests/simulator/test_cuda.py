@@ -271,6 +271,35 @@ def test_split_group_and_a_bfloat16_hook():
     assert (run.results, run.hazards) == ([2, 1, 2], [])
 
 
+def test_a_stager_copies_a_checkpoint_to_the_host(on_gpus):
+    def program():
+        from torch.distributed.checkpoint.staging import DefaultStager
+
+        weight, stager = torch.ones(2, device="cuda"), DefaultStager()
+        staged = stager.stage({"weight": weight}).result()
+        weight.zero_()
+        assert staged["weight"].numpy().tolist() == [1, 1]
+        stager.close()
+
+    on_gpus(program)
+
+
+@pytest.mark.full
+def test_flex_attention_has_a_backward_pass(on_gpus):
+    def program():
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+        warnings.simplefilter("ignore", UserWarning)  # that it is not compiled
+        q = torch.randn(1, 2, 128, 16, device="cuda", requires_grad=True)
+        mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 128, 128, device="cuda")
+        flex = flex_attention(q, q, q, block_mask=mask)
+        plain = F.scaled_dot_product_attention(q, q, q, is_causal=True)
+        both = [(y, torch.autograd.grad(y.square().sum(), q)) for y in (flex, plain)]
+        torch.testing.assert_close(*both, atol=1e-3, rtol=1e-3)
+
+    on_gpus(program)
+
+
 def test_autocast_keeps_a_gpus_operations_in_float32(on_gpus):
     def program():
         x = torch.full((2, 2), 200.0, device="cuda")

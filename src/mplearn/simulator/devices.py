@@ -43,6 +43,7 @@ _MAY_MIX = {
     *("tensor_split", "ctc_loss", "_pack_padded_sequence", "_pad_packed_sequence", "module_load"),
 }
 _INDEXING = {"__getitem__", "__setitem__", "index_put_", "index_put"}  # CPU indices are allowed
+_GIVES_LENGTHS = {"_pack_padded_sequence", "_pad_packed_sequence"}  # which stay on the host
 _FROM_TENSOR = {"tensor", "as_tensor", "asarray"}
 
 
@@ -155,6 +156,8 @@ class Devices:
             if not _is_a_move(result, label, op, guess):
                 return result
             result = result.clone()  # a move to another device is a copy
+        if op.name in _GIVES_LENGTHS:
+            set_label(result[1], Label(None, here()))
         for tensor in tensors_in(result):
             set_label(tensor, label)
         if pins and (storage := storage_of(result)) is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from mplearn.torch_internals.patching import patched
+from mplearn.torch_internals.patching import once_imported, patched
 
 # torch's process-wide switches, each as its getter and its setter.
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
@@ -54,8 +55,25 @@ def gpu_only_checks_lifted() -> Iterator[None]:
         ),
         patched(DistributedDataParallel, "_check_comm_hook", _check_comm_hook),
         patched(torch.cpu.Stream, "synchronize", lambda stream: None),
+        once_imported("torch.distributed.checkpoint.staging", _staging_blocks),
+        # It has no fused backward pass for a CPU. The unfused one runs anywhere.
+        once_imported(
+            "torch.nn.attention.flex_attention",
+            lambda module: patched(module, "_validate_device", lambda *tensors: None),
+        ),
     ):
         yield
+
+
+def _staging_blocks(staging: Any) -> contextlib.AbstractContextManager[None]:
+    """Checkpoints are copied to the host at once. The other way needs a GPU."""
+    real = staging.DefaultStager.__init__
+
+    def init(stager: Any, config: Any = None) -> None:
+        blocking = {"use_pinned_memory": False, "use_non_blocking_copy": False}
+        real(stager, dataclasses.replace(config or staging.StagingOptions(), **blocking))
+
+    return patched(staging.DefaultStager, "__init__", init)
 
 
 def _check_comm_hook(ddp: DistributedDataParallel, hook: Any) -> None:

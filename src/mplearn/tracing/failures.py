@@ -58,6 +58,10 @@ _ADVICE = {
         "The simulator keeps every tensor on the CPU, so it cannot simulate a custom GPU kernel. "
         "Add an option to your program that uses plain PyTorch instead."
     ),
+    "No backend type associated with device type cuda": (
+        "The simulator cannot simulate this private call with a GPU as its device. For "
+        "`_coalescing_manager`, leave `device` out."
+    ),
     "If capturable=True": (
         "The simulator has no CUDA graphs. Leave `capturable` out, which changes no result."
     ),
