@@ -334,12 +334,15 @@ def test_everyday_calls(on_gpus):
         with warnings.catch_warnings(record=True) as caught:
             list(torch.utils.data.DataLoader(range(2), pin_memory=True))
         assert not caught
+        counts = torch.histc(torch.tensor([0, 2, 2], device="cuda"), bins=3, min=0, max=2)
+        assert (counts.tolist(), counts.dtype) == ([1, 0, 2], torch.int64)
         host = torch.ones(1)
         assert host.pin_memory().is_pinned() and torch.ones(1, pin_memory=True).is_pinned()
         assert not host.is_pinned()
         assert int(torch.version.cuda.split(".")[0]) >= 11 and torch.backends.cudnn.version()
         with torch.accelerator.device_index(0):
-            assert torch.cuda.get_device_properties().uuid
+            gpu = torch.cuda.get_device_properties()
+        assert gpu.uuid and gpu.memory_clock_rate * gpu.memory_bus_width
 
     on_gpus(program)
 

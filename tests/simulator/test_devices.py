@@ -119,12 +119,14 @@ def test_what_stays_on_the_host_says_so():
         torch.cuda.memory_allocated()  # from here on, each kernel is watched
         on_host = [copy.deepcopy(nn.Linear(2, 2)).bias, x.type(torch.LongTensor)]
         on_host += [torch.from_numpy(numpy.ones(2)), torch.Tensor([1.0])]
-        packed = nn.utils.rnn.pack_padded_sequence(x[:, None], [2])
+        packed = nn.utils.rnn.pack_padded_sequence(x[:, None, None], [2])
+        packed = nn.GRU(1, 1).cuda()(packed)[0]
         on_host += [packed.batch_sizes, nn.utils.rnn.pad_packed_sequence(packed)[1]]
         assert torch.zeros(2, out=x) is x
         return [tensor.is_cuda for tensor in on_host]
 
-    assert on_gpus(program, 1).results == [[False] * 6]
+    run = on_gpus(program, 1)
+    assert (run.results, run.hazards) == ([[False] * 6], [])
 
 
 class Doubled(torch.autograd.Function):

@@ -36,7 +36,14 @@ _GPU = SimpleNamespace(  # an A100's figures
     minor=0,
     multi_processor_count=108,
     max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
     warp_size=32,
+    clock_rate=1_410_000,  # kHz
+    memory_clock_rate=1_593_000,
+    memory_bus_width=5120,
+    pci_domain_id=0,
+    pci_device_id=0,
+    shared_memory_per_block_optin=163 * 2**10,
     L2_cache_size=40 * 2**20,
     shared_memory_per_block=48 * 2**10,
     shared_memory_per_multiprocessor=164 * 2**10,
@@ -49,6 +56,11 @@ _GPU = SimpleNamespace(  # an A100's figures
 
 def _nothing(devices: Devices, *args: Any, **kwargs: Any) -> None:
     pass
+
+
+def _properties(devices: Devices, device: Any = None) -> SimpleNamespace:
+    gpu = devices.index(device)
+    return SimpleNamespace(**vars(_GPU), uuid=uuid.UUID(int=gpu), pci_bus_id=gpu)
 
 
 def _refuse(what: str) -> NoReturn:
@@ -66,9 +78,7 @@ _CUDA: dict[str, Callable[..., Any]] = {
     "current_device": lambda devices: devices.current,
     "set_device": lambda devices, device: devices.choose(device),
     "get_device_name": lambda devices, device=None: _GPU.name,
-    "get_device_properties": lambda devices, device=None: SimpleNamespace(
-        **vars(_GPU), uuid=uuid.UUID(int=devices.index(device))
-    ),
+    "get_device_properties": _properties,
     "get_device_capability": lambda devices, device=None: (_GPU.major, _GPU.minor),
     "is_bf16_supported": lambda devices, including_emulation=True: True,
     "is_tf32_supported": lambda devices: True,

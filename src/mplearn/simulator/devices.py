@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from mplearn.layout import Cluster
-from mplearn.simulator.autocast import upcast
+from mplearn.simulator.cuda_dtypes import use_gpu_dtypes
 from mplearn.simulator.gpu_rng import GpuRng, draws
 from mplearn.simulator.kernels import Kernels
 from mplearn.simulator.operations import TorchCall
@@ -41,9 +41,11 @@ _MAY_MIX = {
     *("copy_", "set_", "to", "type_as", "view_as", "expand_as", "reshape_as", "resize_as_", "grad"),
     *("data", "is_same_size", "is_set_to", "_has_compatible_shallow_copy_type", "new_tensor"),
     *("tensor_split", "ctc_loss", "_pack_padded_sequence", "_pad_packed_sequence", "module_load"),
+    *("_foreach_copy_", "backward", "result_type", "broadcast_tensors"),
 }
 _INDEXING = {"__getitem__", "__setitem__", "index_put_", "index_put"}  # CPU indices are allowed
 _GIVES_LENGTHS = {"_pack_padded_sequence", "_pad_packed_sequence"}  # which stay on the host
+_TAKES_LENGTHS = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _FROM_TENSOR = {"tensor", "as_tensor", "asarray"}
 
 
@@ -145,7 +147,7 @@ class Devices:
         if not placed:
             label = self._common_label(op)
         if guess and label != _HOST:
-            upcast(op)
+            use_gpu_dtypes(op)
         op.is_placed, op.label = placed, label
         if draws(op.name) and (gpu := self._whose_generator(op, label)) is not None:
             with self.rng.drawing(gpu):
@@ -165,7 +167,7 @@ class Devices:
         if guess and label is None and _may_be_gpu_work(op):
             for tensor in tensors_in(result):
                 for storage in storages_of(tensor):
-                    storage.mplearn_seems_on_gpu = True
+                    vars(storage)["mplearn_seems_on_gpu"] = True
         return result
 
     def complain(self, message: str, fix: str) -> None:
@@ -270,6 +272,8 @@ class Devices:
         ):
             return labels[0] if op.name != "grad" or len(labels) == 1 else None  # nearly every call
         labelled = [*zip(op.tensors, labels)]
+        if op.name in _TAKES_LENGTHS:
+            labelled = [(t, label) for t, label in labelled if t.is_floating_point()]
         gpus = [label for _, label in labelled if label and label.gpu is not None]
         if not gpus:
             known = labelled and all(label for _, label in labelled)
