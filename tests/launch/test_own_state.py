@@ -9,6 +9,7 @@ import time
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -36,6 +37,10 @@ FRAMEWORK = """
 
     class Model:
         def rank(self):
+            return State().shared["rank"]
+
+    class Layer(torch.nn.Module):
+        def forward(self):
             return State().shared["rank"]
 """
 
@@ -76,11 +81,21 @@ def printed(capsys):
         ("import importlib; importlib.import_module('x')", "imports modules by name"),
         ("import sys; sys.path.append('..'); import absent", "sys.path"),
         ("import torch; torch.multiprocessing.spawn(print)", "starts its own ranks"),
+        ("import torch; torch.library.custom_op('a::b')", "changes torch"),
+        (
+            "import torch; torch.nn.modules.module.register_module_forward_hook(print)",
+            "changes torch",
+        ),
+        ("import subprocess", "starts processes"),
+        ("import numpy; numpy.random.default_rng().spawn(2)", None),
+        ("import colorsys", "uses the package framework"),
         ("not python at all", None),
     ],
 )
-def test_which_scripts_need_a_process_for_each_rank(write, source, reason):
+def test_which_scripts_need_a_process_for_each_rank(write, source, reason, monkeypatch):
     write("import argparse\nconfig = argparse.Namespace()", "plain.py")
+    write("import framework", "colorsys.py")
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
     write("from .parts import engine", "code_base/trainer.py")
     write("import framework", "code_base/parts/engine.py")
     found = Survey.of_script(str(write(source)), False, [os.getcwd()]).reason
@@ -103,7 +118,16 @@ def test_each_rank_has_its_own_installed_packages(write, backend, capsys):
     assert [(hazard.kind, hazard.ranks) for hazard in run.hazards] == [("never_waited", (0, 1, 2))]
 
 
-def test_a_function_that_uses_a_package_gets_processes_too(write):
+def test_a_plain_function_stays_in_this_process():
+    class Net(torch.nn.Linear):
+        pass
+
+    net, data = Net(2, 2), numpy.ones(2)
+    run = mplearn.run(lambda: (net, data) and threading.current_thread().name, 2)
+    assert run.results == ["rank 0", "rank 1"]
+
+
+def test_a_function_that_uses_a_package_gets_processes_too(write, capsys):
     import framework
 
     def helper():
@@ -114,14 +138,18 @@ def test_a_function_that_uses_a_package_gets_processes_too(write):
     )
     assert [rank for rank, _ in run.results] == [0, 1]
     assert [used.forward_flops for used in run.usage] == [16, 16]
+    assert "does not reach the ranks" in capsys.readouterr().err
+    given = {"models": [framework.Model()]}
+    assert mplearn.run(lambda given: given["models"][0].rank(), 2, args=(given,)).results == [0, 1]
 
 
 def test_where_ranks_must_share_a_package_the_run_says_so(write, capsys, monkeypatch):
     import framework
 
     monkeypatch.setattr(torch, "owner", None, raising=False)
-    mplearn.run(lambda model: model.rank(), 2, args=(framework.Model(),))
-    assert "the package framework asks for its rank" in capsys.readouterr().err
+    mplearn.run(lambda model: model(), 2, args=(framework.Layer(),))
+    notes = capsys.readouterr().err
+    assert "framework asks for its rank" in notes and "changed framework.State.shared" in notes
     monkeypatch.setattr(running, "MAX_PROCESSES", 2)
     mplearn.run_script(write("import framework"), 3)
     assert "room for only 2" in capsys.readouterr().err
@@ -134,6 +162,7 @@ def test_a_ranks_threads_belong_to_it():
         total = torch.ones(1, device=mplearn.device())
         time.sleep(0.05 * dist.get_rank())
         dist.all_reduce(total)
+        torch.cuda.set_device(0)  # for this thread alone
         return dist.get_rank(), total.item(), str(total.device)
 
     def program():
@@ -143,6 +172,7 @@ def test_a_ranks_threads_belong_to_it():
             dist.barrier(other) if dist.get_rank() else None
             result = pending.result()
         dist.barrier(other) if not dist.get_rank() else None
+        assert torch.cuda.current_device() == dist.get_rank()
         return result
 
     run = mplearn.run(program, 2, gpus=True)
@@ -179,18 +209,41 @@ def test_processes_and_threads_fail_in_the_same_words(program):
 
 
 @pytest.mark.full
-def test_a_deadlock_is_found_beside_an_idle_thread_but_not_beside_a_busy_one():
-    def program(helps):
-        def later():
-            time.sleep(3)
-            dist.send(torch.ones(1), 1 - dist.get_rank())
+@pytest.mark.parametrize("daemon", [False, True])
+@pytest.mark.parametrize("backend", ["sim", "gloo"])
+def test_a_thread_that_will_communicate_later_is_no_deadlock(backend, daemon):
+    def program():
+        timer = threading.Timer(2.5, dist.send, (torch.ones(1), 1 - dist.get_rank()))
+        timer.daemon = daemon
+        timer.start()
+        everyone_receives()
+        timer.join()
 
-        threading.Thread(target=later if helps else threading.Event().wait).start()
+    assert mplearn.run(program, 2, backend=backend).results == [None, None]
+
+
+@pytest.mark.full
+def test_a_deadlock_is_found_beside_an_idle_thread():
+    def program():
+        threading.Thread(target=threading.Event().wait).start()
         everyone_receives()
 
-    assert mplearn.run(program, 2, args=(True,)).results == [None, None]
     with pytest.raises(mplearn.DeadlockError, match="Wait cycle"):
-        mplearn.run(program, 2, args=(False,))
+        mplearn.run(program, 2, timeout=None)
+
+
+def test_a_process_ends_as_python_would(write, tmp_path):
+    script = """
+        import multiprocessing, os, pathlib, sys, time
+        def save():
+            time.sleep(0.2)
+            pathlib.Path(sys.argv[1]).touch()
+        if os.environ["RANK"] == "0":
+            os._exit(0)
+        multiprocessing.get_context("fork").Process(target=save).start()
+    """
+    mplearn.run_script(write(script), 2, [tmp_path / "saved"])
+    assert (tmp_path / "saved").exists()
 
 
 @pytest.mark.full

@@ -67,6 +67,27 @@ def test_plain_python_prints_the_same(write, tmp_path):
     assert subprocess.check_output(command, env=environment, text=True).splitlines() == EXPECTED
 
 
+def test_ranks_that_are_forked_one_by_one(write, capsys):
+    script = """
+        queue = mp.get_context("fork").Queue()
+        shared, private = torch.zeros(2).share_memory_(), torch.zeros(1)
+
+        def work(rank):
+            dist.init_process_group("gloo", rank=rank, world_size=2)
+            dist.all_reduce(private.add_(1))
+            shared[rank] = private.item()
+            queue.put(rank)
+
+        workers = [mp.get_context("fork").Process(target=work, args=(r,)) for r in range(2)]
+        for worker in workers:
+            worker.start()
+        print(sorted([queue.get(), queue.get()]), shared.tolist(), private.item())
+        print([worker.join() or worker.exitcode for worker in workers])
+    """
+    assert [len(events) for events in mplearn.run_script(write(script), 2).trace] == [1, 1]
+    assert capsys.readouterr().out == "[rank 0] [0, 1] [2.0, 2.0] 0.0\n[rank 0] [0, 0]\n"
+
+
 def test_a_torchrun_script_that_could_spawn_gets_all_its_ranks(write):
     script = """
         if "RANK" not in os.environ:

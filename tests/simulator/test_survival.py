@@ -161,7 +161,7 @@ def test_a_mishap_is_located_and_leaves_nothing_behind(
     with monkeypatch.context() as patch, pytest.raises(kind) as failure:
         if mishap not in (raises, exits, is_interrupted):
             run_out_when(a_rank_is_here, patch)
-        mplearn.run(misbehave, 3, args=(mishap, phase))
+        mplearn.run(misbehave, 3, args=(mishap, phase), processes=False)
     left = rank_threads()
 
     assert caller_state() == before

@@ -32,14 +32,16 @@ def mentions(code: CodeType) -> Mentions:
         steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
         path: tuple[str, ...] = ()
         for i, step in enumerate(steps):
+            # Python 3.13 fuses two steps into one, which then has two variables.
+            variables = step.argval if isinstance(step.argval, tuple) else (step.argval,)
             if step.opname == "IMPORT_NAME":
                 imports.append(Import(step.argval, steps[i - 2].argval, steps[i - 1].argval or ()))
             elif step.opname == "STORE_ATTR":
                 assigned += [(*path, step.argval)] if path else []
             elif step.opname.startswith("STORE_") and steps[i - 1].opname.startswith("IMPORT_"):
-                imported_as[step.argval] = "" if imports[-1].level else imports[-1].module
-            if step.opname.startswith(_LOADS_A_VARIABLE):
-                path = (step.argval,)
+                imported_as[variables[0]] = "" if imports[-1].level else imports[-1].module
+            if any(load in step.opname for load in _LOADS_A_VARIABLE):
+                path = variables[-1:]
             else:
                 path = (*path, step.argval) if path and step.opname == "LOAD_ATTR" else ()
     return Mentions(frozenset(names), tuple(imports), imported_as, tuple(assigned))

@@ -3,8 +3,6 @@
 import functools
 import re
 import unittest
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -24,8 +22,7 @@ from mplearn.tracing.watchdog import Timeouts
 _SKIP = re.compile(r"^(?:Skipped|unittest\.case\.SkipTest): (.*)", re.MULTILINE)
 
 
-def execute(fn: Callable[..., Any], args: Sequence[Any], options: RunOptions) -> Run:
-    pickled = serialization.PickledCall(fn, args)
+def execute(pickled: serialization.PickledCall, options: RunOptions) -> Run:
     try:
         results, trace, hazards, usage = _outcome(pickled.data, options)
     except RankError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,6 +50,7 @@ class Posted(NamedTuple):
 
     event: Event
     payload: tuple[PackedTensor, ...] = ()  # if the owner moves the data
+    is_alone: bool = True  # no other thread of the rank can go on while this call blocks
 
 
 class Matched(NamedTuple):
@@ -75,17 +76,17 @@ class Position(NamedTuple):
 
 
 class Prompt(NamedTuple):
-    """The rank calls `input`. The owner, which has the keyboard, answers with `Typed`."""
+    """The rank calls `input`. The `Reply` has the line, or None at the end of the input."""
 
     text: str
 
 
-class Typed(NamedTuple):
-    line: str | None  # None at the end of the input
+class Reply(NamedTuple):
+    value: Any
 
 
 class Spawn(NamedTuple):
-    """The script starts its own ranks."""
+    """The script starts its own ranks. The `Reply` has their process ids."""
 
     programs: list[bytes]  # a `PickledCall`'s data for each
 

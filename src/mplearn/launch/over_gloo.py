@@ -5,8 +5,11 @@ They go on flat copies of the buffers, since gloo refuses shapes and uneven size
 
 from __future__ import annotations
 
+import _thread
 import math
 from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future
 from typing import Any, NoReturn
 
 import torch
@@ -29,12 +32,13 @@ class GlooTransport:
     def __init__(self, owner: Owner) -> None:
         self._owner = owner
         self._in_flight: dict[int, _InFlight] = {}
+        self._polled: dict[int, Future[Any]] = {}
 
     def post(self, call: PendingCall) -> None:
         event = call.event
         if event.kind == "new_group":
             return self._owner.post(call)
-        self._owner.tell(Posted(event))
+        self._owner.tell(Posted(event, is_alone=self._owner.is_alone()))
         gloo = call.group.carrier  # type: ignore[union-attr]
         data = delivery.joined(call.payload).clone() if call.payload else _buffer(event, 0)
         start = _transfer if event.is_transfer else _reduce if event.op else _exchange
@@ -52,7 +56,8 @@ class GlooTransport:
             work, result = self._in_flight.pop(event.index)
             if self._owner.is_alone():
                 self._owner.tell(Blocked(event.index, 0))
-            work.wait()
+            polled = self._polled.pop(event.index, None)
+            polled.result() if polled else work.wait()
             if event.kind == "recv":
                 call.source = work._source_rank()
             with unobserved():
@@ -60,8 +65,12 @@ class GlooTransport:
         return None
 
     def poll(self, call: PendingCall) -> None:
-        # gloo finishes a send or a receive only when it is waited on.
-        if call.event.is_transfer or self._in_flight[call.event.index][0].is_completed():
+        # gloo finishes a send or a receive only when it is waited on, so another thread does that.
+        index = call.event.index
+        if index not in self._polled:
+            self._polled[index] = Future()
+            _thread.start_new_thread(_wait_aside, (self._in_flight[index][0], self._polled[index]))
+        if futures.wait([self._polled[index]], 0.001).done:
             self.wait(call)
 
     def create(self, group: NewGroup) -> None:
@@ -69,6 +78,13 @@ class GlooTransport:
 
     def fail(self, error: Error) -> NoReturn:
         self._owner.fail(error)
+
+
+def _wait_aside(work: dist.Work, outcome: Future[Any]) -> None:
+    try:
+        outcome.set_result(work.wait())
+    except RuntimeError as error:
+        outcome.set_exception(error)
 
 
 def _transfer(gloo: Any, event: Event, data: Tensor) -> _InFlight:

@@ -4,28 +4,23 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import os
 import queue
 import sys
 import threading
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from mplearn.errors import Error
 from mplearn.launch import messages
 from mplearn.launch.family import await_the_end
-from mplearn.launch.messages import Blocked, Matched, PackedTensor, Position, Posted, Prompt, Typed
+from mplearn.launch.idle_threads import are_all_idle, working_threads
+from mplearn.launch.messages import Blocked, Matched, PackedTensor, Position, Posted, Prompt, Reply
 from mplearn.simulator.creation import NewGroup
 from mplearn.simulator.network import PendingCall
 from mplearn.torch_internals.operators import unobserved
 from mplearn.tracing.locations import own_lines, walk
 
 _PATIENCE_SECONDS = 1.0
-# A thread whose innermost frame is in one of these files is waiting for another.
-_WAITING_IN = tuple(
-    os.sep + name
-    for name in ("threading.py", "queue.py", "selectors.py", f"futures{os.sep}thread.py")
-)
 
 
 class Owner:
@@ -36,10 +31,11 @@ class Owner:
 
     def __init__(self, channel: Connection) -> None:
         self.may_finish = threading.Event()
-        self.joined = threading.Semaphore(0)  # released at the end of each spawn
+        self.spawned: list[Connection] = []  # each is closed when the ranks of one spawn have ended
         self._channel = channel
         self._sending = threading.Lock()
-        self._typed: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._in_calls: set[int] = set()  # the threads that wait
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._answered = threading.Condition()
         self._answers = 0
         self._unanswered: dict[int, PendingCall] = {}
@@ -50,9 +46,12 @@ class Owner:
         with self._sending:
             self._channel.send(message)
 
+    def ask(self, message: object) -> Any:
+        self.tell(message)
+        return self._replies.get()
+
     def input(self, prompt: object = "") -> str:
-        self.tell(Prompt(str(prompt)))
-        if (line := self._typed.get()) is None:
+        if (line := self.ask(Prompt(str(prompt)))) is None:
             raise EOFError
         return line
 
@@ -62,17 +61,20 @@ class Owner:
             self.tell(Posted(call.event, tuple(map(PackedTensor.of, call.payload))))
 
     def wait(self, call: PendingCall) -> None:
-        # The lock is let go before each message: the listener needs it to keep the channel moving.
-        quiet_seconds = 0.0
-        while True:
-            answers = self._answers
-            if call.matched:
-                return
-            if self.is_alone() or quiet_seconds > _PATIENCE_SECONDS:
+        self._in_calls.add(threading.get_ident())
+        idle_checks = 0  # two in a row, since a thread that was just woken still looks idle
+        answers = self._answers  # read before `matched`, which the listener sets first
+        while not call.matched:
+            if self.is_alone() or idle_checks >= 2:
                 self.tell(Blocked(call.event.index, answers))
             with self._answered:
-                timed_out = self._answers == answers and not self._answered.wait(_PATIENCE_SECONDS)
-            quiet_seconds = quiet_seconds + _PATIENCE_SECONDS if timed_out and _all_wait() else 0.0
+                is_quiet = self._answers == answers and not self._answered.wait(
+                    _PATIENCE_SECONDS / 2
+                )
+            is_idle = is_quiet and are_all_idle(self._listener, self._in_calls)
+            idle_checks = idle_checks + 1 if is_idle else 0
+            answers = self._answers
+        self._in_calls.discard(threading.get_ident())
 
     def poll(self, call: PendingCall) -> None:
         with self._answered:
@@ -87,8 +89,8 @@ class Owner:
         await_the_end()
 
     def is_alone(self) -> bool:
-        """Whether the program has only one thread, so that a wait stops all of it."""
-        return threading.active_count() == 2
+        """Whether the program has only this thread, so that a wait stops all of it."""
+        return not working_threads(self._listener, self._in_calls)
 
     def _listen(self) -> None:
         modules = len(sys.modules)
@@ -110,21 +112,14 @@ class Owner:
                     call.matched = True
                     self._answers += 1
                     self._answered.notify_all()
-            case Typed(line):
-                self._typed.put(line)
+            case Reply(value):
+                self._replies.put(value)
             case messages.JOINED:
-                self.joined.release()
+                self.spawned.pop(0).close()
             case messages.FINISH:
                 self.may_finish.set()
             case messages.WHERE:
                 self.tell(_position())
-
-
-def _all_wait() -> bool:
-    """Whether every other thread that the process would wait for at its exit is idle."""
-    frames, me = sys._current_frames(), threading.current_thread()
-    others = [t.ident for t in threading.enumerate() if not t.daemon and t is not me]
-    return all(frames[t].f_code.co_filename.endswith(_WAITING_IN) for t in others if t in frames)
 
 
 def _position() -> Position:

@@ -34,9 +34,9 @@ from mplearn.launch.messages import (
     Position,
     Posted,
     Prompt,
+    Reply,
     Returned,
     Spawn,
-    Typed,
 )
 from mplearn.launch.worker import RankTask
 from mplearn.layout import Cluster
@@ -117,6 +117,9 @@ class _Team(contextlib.ExitStack):
         self._outputs: list[LabelledOutput] = []
         self._answers = [0 for _ in programs]
         self._blocked: dict[int, int] = {}  # the call that each rank says it waits for
+        self._have_threads: set[int] = (
+            set()
+        )  # so that a blocking call does not stop all of the rank
         self._returned: dict[int, Returned] = {}
         self._spawns: dict[int, Spawn] = {}
         self._failures: list[Failure] = []
@@ -130,6 +133,8 @@ class _Team(contextlib.ExitStack):
         """Until every process has returned, or every parent has asked for ranks. Raises otherwise."""
         # Whether a script is a rank or a parent shows only as it runs, and a parent runs once.
         self._start(self._leaders if self._options.may_spawn else self._everyone)
+        if self._parents:
+            self._parents._tell_pids([child.family.head.pid for child in self._children.values()])
         self._watchdog.note_progress()
         self._listen(None, until=lambda: self._is_done() or self._has_failed())
         if not self._is_done():
@@ -150,6 +155,11 @@ class _Team(contextlib.ExitStack):
     def tell_all(self, request: str) -> None:
         for child in self._children.values():
             child.tell(request)
+
+    def _tell_pids(self, pids: list[int]) -> None:
+        share = len(pids) // len(self._leaders)
+        for node, rank in enumerate(self._leaders):
+            self._children[rank].tell(Reply(pids[node * share : (node + 1) * share]))
 
     def _start(self, ranks: Iterable[int]) -> None:
         options, imports = self._options, rank_imports()
@@ -196,17 +206,21 @@ class _Team(contextlib.ExitStack):
         if self._watchdog.silence() < _SILENT_SECONDS:
             return False
         waits = self._waits()
-        blocked = [w for rank, w in waits.items() if w.event.blocking or rank in self._blocked]
+        blocked = [
+            w
+            for rank, w in waits.items()
+            if (w.event.blocking and rank not in self._have_threads) or rank in self._blocked
+        ]
         return len(blocked) + len(self._returned) == len(self._members) or any(
             not self._returned.keys().isdisjoint(wait.needs)
             for wait in blocked
             if wait.event.peer is not None or not wait.event.is_transfer
         )
 
-    def _waits(self) -> dict[int, Wait]:
-        """The call that each unfinished rank waits for. By default, its oldest with no match."""
+    def _waits(self, may_guess: bool = False) -> dict[int, Wait]:
+        """The call that each unfinished rank waits for. A guess is its oldest with no match."""
         matcher, awaited = self._network.matcher, {}
-        if self._options.backend != "sim":
+        if self._options.backend != "sim" or may_guess:
             awaited = {e.rank: e for e in sorted(matcher.unmatched(), key=lambda e: -e.index)}
         for rank, index in self._blocked.items():
             if event := self._network.unmatched(rank, index):
@@ -223,7 +237,7 @@ class _Team(contextlib.ExitStack):
             if self._options.backend == "sim":  # no simulated rank fails because another did
                 self._failures.sort(key=lambda failure: failure.rank)
             return self._failures[0].as_error()
-        waits = self._waits()
+        waits = self._waits(may_guess=not self._is_stuck())
         busy = [r for r in self._children if r not in self._returned and r not in waits]
         if not self._is_stuck() and (
             busy or not waits or self._watchdog.silence() < _GRACE_SECONDS
@@ -275,7 +289,8 @@ class _Team(contextlib.ExitStack):
 
     def _note(self, rank: int, message: object) -> None:
         match message:
-            case Posted(event, payload):
+            case Posted(event, payload, is_alone):
+                (self._have_threads.discard if is_alone else self._have_threads.add)(rank)
                 self._watchdog.note_progress()
                 self._blocked.pop(rank, None)
                 if (
@@ -330,10 +345,10 @@ class _Team(contextlib.ExitStack):
         if not self._starting:
             self._watchdog.note_started()
 
-    def _ask_keyboard(self, prompt: str) -> Typed:
+    def _ask_keyboard(self, prompt: str) -> Reply:
         self._watchdog.limits = Timeouts()  # a person takes as long as they like
         listen(list(self._children.values()), 0)  # what was printed comes before the prompt
         try:
-            return Typed(input(prompt))
+            return Reply(input(prompt))
         except EOFError:
-            return Typed(None)
+            return Reply(None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -69,13 +70,27 @@ def run(
     cluster = _cluster(world_size, nodes, gpus, backend)
     limits, folders = Timeouts(timeout), _folders(fn)
     options = RunOptions(cluster, limits, backend, seed, measure, share_gpu, folders, trace=trace)
-    survey = Survey.of_function(fn, folders)
+    options = _checked(options)
+
+    from mplearn.launch.execution import execute  # only now, since torch takes seconds to import
+    from mplearn.launch.serialization import PickledCall
+    from mplearn.simulator.sharing import changes_noticed
+
+    pickled = PickledCall(fn, args)
+    survey = Survey.of_objects([fn, *pickled.code], folders)
+    options = _fitted(options, survey, processes)
+    if options.backend == "sim" and options.processes and survey.packages and survey.installed:
+        _remark_once(
+            f"the function {survey.reason}, so each rank is a process that imports it anew. What "
+            "you have set in that package here does not reach the ranks."
+        )
     for name in changed_globals(survey.uses):
         _remark(
             f"{name} differs from its module's file. Each rank imports that file anew, and so does "
-            "not see the change. Pass the value in args."
+            "not see the change. Pass the value in args, or set it in the function."
         )
-    return _launch(fn, args, options, survey, processes)
+    with changes_noticed(survey.installed if world_size > 1 and not options.processes else ()):
+        return execute(pickled, options)
 
 
 def run_script(
@@ -114,10 +129,14 @@ def run_script(
         cluster, limits, backend, seed, measure, share_gpu, folders, own_group=True
     )
     survey = Survey.of_script(os.fspath(script), module, folders)
-    program, arguments = execute_module if module else execute_script, list(map(str, args))
-    options = replace(options, may_spawn=survey.may_spawn)
-    done = _launch(program, (os.fspath(script), arguments), options, survey, processes)
-    return done._judged(strict, ignore)
+    options = _fitted(replace(_checked(options), may_spawn=survey.may_spawn), survey, processes)
+
+    from mplearn.launch.execution import execute
+    from mplearn.launch.serialization import PickledCall
+
+    program = execute_module if module else execute_script
+    pickled = PickledCall(program, (os.fspath(script), list(map(str, args))))
+    return execute(pickled, options)._judged(strict, ignore)
 
 
 def _cluster(world_size: int, nodes: int, gpus: bool | int, backend: str) -> Cluster:
@@ -136,13 +155,8 @@ def _cluster(world_size: int, nodes: int, gpus: bool | int, backend: str) -> Clu
     return cluster
 
 
-def _launch(
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    options: RunOptions,
-    survey: Survey,
-    processes: bool | None,
-) -> Run:
+def _checked(options: RunOptions) -> RunOptions:
+    """With the backend that will run."""
     cluster, measure = options.cluster, options.measure
     if not isinstance(options.seed, int) or not 0 <= options.seed < 2**31:
         raise UsageError(f"seed must be a whole number from 0 to 2**31 - 1, not {options.seed!r}.")
@@ -157,17 +171,22 @@ def _launch(
         )
     if remark:
         _remark(remark)
-    in_processes = backend != "sim" or _needs_processes(processes, survey, options)
+    return replace(options, backend=backend)
+
+
+def _fitted(options: RunOptions, survey: Survey, processes: bool | None) -> RunOptions:
+    """With what this program needs."""
+    in_processes = options.backend != "sim" or _needs_processes(processes, survey, options)
     if in_processes:
         start_server(["mplearn.launch.worker"])  # which imports torch while this process does
-    if backend == "gloo" and cluster.gpus and gpu_count():  # gloo can use the machine's own
-        options = replace(options, cluster=replace(cluster, gpus=0))
-
-    from mplearn.launch.execution import execute  # only now, since torch takes seconds to import
-
-    counts_memory = survey.may_ask_for_memory
-    options = replace(options, backend=backend, processes=in_processes, counts_memory=counts_memory)
-    return execute(fn, args, replace(options, finds_races=survey.may_make_streams))
+    if options.backend == "gloo" and options.cluster.gpus and gpu_count():  # gloo can use real ones
+        options = replace(options, cluster=replace(options.cluster, gpus=0))
+    return replace(
+        options,
+        processes=in_processes,
+        counts_memory=survey.may_ask_for_memory,
+        finds_races=survey.may_make_streams,
+    )
 
 
 def _needs_processes(asked: bool | None, survey: Survey, options: RunOptions) -> bool:
@@ -188,6 +207,9 @@ def _needs_processes(asked: bool | None, survey: Survey, options: RunOptions) ->
 
 def _remark(text: str) -> None:
     print(f"mplearn: {text}", file=sys.stderr)
+
+
+_remark_once = functools.cache(_remark)
 
 
 def _folders(fn: Callable[..., Any]) -> list[str]:

@@ -48,14 +48,14 @@ def execute_module(name: str, arguments: list[str]) -> None:
         if spec.submodule_search_locations is not None:
             spec = _find(f"{name}.__main__")
         sys.argv[0] = f"{spec.origin}"
-        sys.modules["__main__"].__spec__ = spec
-        run_main(sys.argv[0], package=spec.parent)
+        run_main(sys.argv[0], spec=spec)
 
 
-def run_main(file: str, name: str = "__main__", package: str | None = None) -> None:
+def run_main(file: str, name: str = "__main__", spec: ModuleSpec | None = None) -> None:
     """Unlike `runpy`, this leaves the globals in place, for threads and exit handlers."""
     main = sys.modules["__main__"]  # each rank has a new, empty one
-    main.__file__, main.__name__, main.__package__ = file, name, package
+    main.__file__, main.__name__, main.__spec__ = file, name, spec
+    main.__package__ = spec.parent if spec else None
     exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
 
 

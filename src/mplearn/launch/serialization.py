@@ -6,7 +6,7 @@ import marshal
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -22,7 +22,7 @@ class PickledCall:
     """A function with its arguments, pickled once and opened once by each rank."""
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
-        pickler = _Pickler()
+        pickler = CopyingPickler()
         try:
             with patched(cloudpickle.cloudpickle, "_find_imported_submodules", _submodules_in_use):
                 pickler.dump((fn, tuple(args)))
@@ -34,6 +34,7 @@ class PickledCall:
                 "uses. Create such an object inside the function."
             ) from None
         self.data = pickler.buffer.getvalue()
+        self.code = pickler.code
         self._classes = pickler.copied_classes
 
     def open_result(self, data: bytes) -> Any:
@@ -49,7 +50,7 @@ def call(data: bytes) -> bytes:
         if cls.__module__ == "__main__":  # where `all_gather_object` will look for it
             setattr(sys.modules["__main__"], cls.__name__, cls)
     result = fn(*args)
-    pickler = _ResultPickler(classes) if classes else _Pickler()
+    pickler = _ResultPickler(classes) if classes else CopyingPickler()
     try:
         pickler.dump(result)
     except Exception as error:
@@ -60,15 +61,18 @@ def call(data: bytes) -> bytes:
     return pickler.buffer.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):
+class CopyingPickler(cloudpickle.Pickler):
     def __init__(self) -> None:
         self.buffer = io.BytesIO()
         self.copied_classes: list[type] = []  # those that no import could find, as from a cell
+        self.code: list[Any] = []  # every function, class and module that it has met
         super().__init__(self.buffer)
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is _tensor or obj is _storage:
             return NotImplemented  # by name, without the search that cloudpickle makes first
+        if isinstance(obj, FunctionType | type | ModuleType):
+            self.code.append(obj)
         if type(obj) is CodeType:  # cloudpickle drops the file's name, which diagnoses need
             return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:  # torch.backends.cudnn, say
@@ -89,7 +93,7 @@ class _Pickler(cloudpickle.Pickler):
         return reduced
 
 
-class _ResultPickler(_Pickler):
+class _ResultPickler(CopyingPickler):
     """Names the classes that came with the call, so that results are instances of the originals."""
 
     def __init__(self, classes: list[type]) -> None:

@@ -8,8 +8,9 @@ import contextlib
 import functools
 import importlib.util
 import os
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -19,34 +20,38 @@ from mplearn.launch.bytecode import Import, Mentions, mentions
 from mplearn.tracing.locations import is_installed
 
 # The simulator keeps the state of these apart by rank, or they have none.
-_KNOWN = {*sys.stdlib_module_names, "torch", "numpy", "mplearn", "typing_extensions"}
+_KNOWN = {*sys.stdlib_module_names, "torch", "numpy", "mplearn", "cloudpickle", "typing_extensions"}
 # A function uses these to reach the notebook or the test that it runs in.
 _THE_CALLERS = {"IPython", "ipywidgets", "matplotlib", "tqdm", "pytest", "_pytest"}
-_SPAWNS = {"spawn", "start_processes"}
+_SPAWNS = {"spawn", "start_processes", "Process"}
+# Names that give it away, as patterns.
 _NEEDS_A_PROCESS = {
-    "starts threads": {
-        "Thread",
-        "ThreadPool",
-        "ThreadPoolExecutor",
-        "run_in_executor",
-        "to_thread",
-    },
-    "starts its own ranks": _SPAWNS,
-    "imports modules by name": {"import_module", "run_module", "run_path", "__import__"},
-    "has a store of its own": {"TCPStore", "FileStore"},
-    "uses torch's profiler": {"profiler"},
-    "uses context_parallel": {"context_parallel"},
+    "starts threads": "Thread|ThreadPool(Executor)?|Timer|run_in_executor|to_thread",
+    "starts processes": "subprocess|set_start_method",
+    "asks for its process id": "getpid",
+    "imports modules by name": "import_module|run_module|run_path|__import__",
+    "changes torch for the whole process": (
+        r"custom_op|Library|register_(module|optimizer)_\w*hook|register_(sharding|backend|pytree_node)"
+    ),
+    "uses mock": "mock",
+    "has a store of its own": "TCPStore|FileStore",
+    "uses torch's profiler": "profiler",
+    "uses context_parallel": "context_parallel",
 }
 # What may be assigned to: settings that all ranks make alike, and what is swapped by rank.
 _SETTINGS = {"backends", "config", "stdout", "stderr", "argv", "path", "excepthook", "print"}
+_WRAPPERS = (staticmethod, classmethod)
 
 
 class Survey:
     def __init__(self, folders: Sequence[str]) -> None:
         self.packages: list[str] = []  # installed ones, whose state the simulator does not know
         self.uses: dict[ModuleType, set[str]] = {}  # a function's names, by local module
+        self.installed: set[ModuleType] = set()  # the modules of packages that it reaches
         self._folders = [os.path.join(os.path.abspath(folder), "") for folder in folders]
         self._known = _KNOWN
+        self._carried: set[str] = set()  # packages of which a function is given objects
+        self._with_models: set[str] = set()
         self._names: set[str] = set()
         self._replaced: list[str] = []
         self._has_unresolved_import = False
@@ -62,17 +67,22 @@ class Survey:
         return survey
 
     @classmethod
-    def of_function(cls, fn: Callable[..., Any], folders: Sequence[str]) -> "Survey":
+    def of_objects(cls, objects: Iterable[Any], folders: Sequence[str]) -> "Survey":
+        """Of a function, and the functions, classes and modules that are copied with it."""
         survey = cls(folders)
         survey._known = _KNOWN | _THE_CALLERS
-        survey._visit(fn, frozenset())
+        for value in objects:
+            survey._visit(value, None)
+        # A package's model brings its configuration and activations along, and seldom any state.
+        survey.packages += sorted(survey._carried - survey._with_models)
         return survey
 
     @property
     def reason(self) -> str | None:
         """Why each rank needs a process, in words that follow "The program"."""
         reasons = [f"uses the package {name}" for name in self.packages]
-        reasons += [what for what, names in _NEEDS_A_PROCESS.items() if names & self._names]
+        reasons += ["starts its own ranks"] * self.may_spawn
+        reasons += filter(None, map(_why_a_process, sorted(self._names)))
         reasons += [f"replaces {name}" for name in self._replaced]
         if self._has_unresolved_import and {"sys", "path"} <= self._names:
             reasons.append("may import from a folder that it adds to sys.path")
@@ -80,7 +90,11 @@ class Survey:
 
     @property
     def may_spawn(self) -> bool:
-        return bool(_SPAWNS & self._names)
+        return "multiprocessing" in self._names and not _SPAWNS.isdisjoint(self._names)
+
+    @property
+    def starts_a_group(self) -> bool:
+        return "init_process_group" in self._names
 
     @property
     def may_ask_for_memory(self) -> bool:
@@ -114,7 +128,7 @@ class Survey:
         self._names.update(parts)
         if statement.level:
             folders = [str(folder) for folder in Path(file).parents[statement.level - 1 :][:1]]
-        elif parts[0] in self._known:
+        elif parts[0] in self._known and not self._shadows(parts[0]):
             return
         elif (spec := self._find(parts[0])) is None:
             self._has_unresolved_import = True
@@ -128,6 +142,12 @@ class Survey:
             folders = self._read_module(part, folders)
         for member in statement.members:
             self._read_module(member, folders)
+
+    def _shadows(self, name: str) -> bool:
+        """A local `trace.py`, say, is imported in place of Python's."""
+        return name not in sys.modules and any(
+            os.path.isfile(f"{f}{name}.py") for f in self._folders
+        )
 
     def _find(self, name: str) -> ModuleSpec | None:
         local = PathFinder.find_spec(name, self._folders)
@@ -148,23 +168,26 @@ class Survey:
         is_source = path.endswith((".py", os.sep))
         return is_source and path.startswith(tuple(self._folders)) and not is_installed(path)
 
-    def _visit(self, value: Any, names: frozenset[str]) -> None:
-        """Look at something that a function uses. `names` are the function's."""
+    def _visit(self, value: Any, names: frozenset[str] | None) -> None:
+        """Look at what a function with these `names` uses, or with None, at what it only carries."""
         if isinstance(value, functools.partial | MethodType):
             self._visit(value.__func__ if isinstance(value, MethodType) else value.func, names)
         elif isinstance(value, ModuleType):
-            if (value, names) not in self._seen and self._is_the_programs(value.__name__):
+            if (value, names) not in self._seen and self._is_the_programs(value.__name__, names):
                 self._seen.add((value, names))
-                self._visit_globals(vars(value), names)
-        elif isinstance(value, FunctionType | type) and id(value) not in self._seen:
+                self._visit_globals(vars(value), names or frozenset())
+        elif not isinstance(value, FunctionType | type):
+            self._visit(type(value), None)
+        elif not self._is_the_programs(value.__module__, None if _is_a_model(value) else names):
+            if _is_a_model(value):
+                self._with_models.add(value.__module__.partition(".")[0])
+        elif id(value) not in self._seen:
             self._seen.add(id(value))
-            if not self._is_the_programs(value.__module__ or "__main__"):
-                return
             if isinstance(value, FunctionType):
                 self._visit_function(value)
             else:
                 for member in (*value.__bases__, *vars(value).values()):
-                    self._visit(getattr(member, "__wrapped__", member), names)
+                    self._visit(member.__func__ if type(member) in _WRAPPERS else member, names)
 
     def _visit_function(self, fn: FunctionType) -> None:
         found = mentions(fn.__code__)
@@ -183,16 +206,29 @@ class Survey:
         for name in used:
             self._visit(variables[name], names)
 
-    def _is_the_programs(self, module: str) -> bool:
-        """If it is an installed package's instead, that is noted."""
-        package = module.partition(".")[0]
+    def _is_the_programs(self, name: str | None, names: frozenset[str] | None) -> bool:
+        """Whether that module is. If it is an installed package's instead, that is noted."""
+        package = (name or "__main__").partition(".")[0]
         if package in self._known:
             return False
-        file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-        if module == "__main__" or file is None or self._is_local(file):
+        module = sys.modules.get(name or "__main__")
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if package == "__main__" or module is None or file is None or self._is_local(file):
             return True
-        self.packages.append(package)
+        self._carried.add(package) if names is None else self.packages.append(package)
+        self.installed.add(module)
         return False
+
+
+def _is_a_model(value: Any) -> bool:
+    return any(
+        base.__module__ == "torch.nn.modules.module" for base in getattr(value, "__mro__", ())
+    )
+
+
+@functools.lru_cache(maxsize=16384)
+def _why_a_process(name: str) -> str | None:
+    return next((why for why, names in _NEEDS_A_PROCESS.items() if re.fullmatch(names, name)), None)
 
 
 @functools.lru_cache(maxsize=256)

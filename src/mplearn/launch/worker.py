@@ -11,25 +11,27 @@ import io
 import itertools
 import multiprocessing.util
 import os
+import pickle
 import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy.random
 import torch
 import torch.distributed as dist
 
-from mplearn.launch import messages, serialization, spawning
+from mplearn.launch import messages, serialization
 from mplearn.launch.backends import START_UP_SECONDS, allow_shared_gpus, start_group, warm_up_gpu
 from mplearn.launch.messages import Posted, Returned
 from mplearn.launch.over_gloo import GlooTransport
 from mplearn.launch.owner import Owner
+from mplearn.launch.spawning import Parent
 from mplearn.simulator.hooks import communicating, rank_hooks
 from mplearn.simulator.isolation import SIMULATION_VARIABLES
 from mplearn.simulator.network import Leftovers
@@ -81,28 +83,40 @@ class _RankProcess:
             self._simulated = SimulatedRank(task.rank, options, transport, self._hazards.append)
         self._recorder = self._simulated.recorder if self._simulated else Recorder(task.rank)
         self._recording = threading.Lock()
+        self._parent = Parent(owner, options, self._hazards.append)
 
     def run(self, hooks: contextlib.ExitStack) -> Returned:
         self._prepare()
         rank = self._simulated
         for hook in self._simulating(rank) if rank else self._on_real_devices():
             hooks.enter_context(hook)
+        hooks.enter_context(patched(os, "_exit", functools.partial(self._exit, os._exit)))
         if self._options.own_group:
-            hooks.enter_context(
-                spawning.spawned_by(self._owner, self._options, self._hazards.append)
-            )
+            hooks.enter_context(self._parent.starting_ranks())
         else:
             self._owner.tell(messages.STARTED)
-        meter = rank.meter if rank else None
         with rank.running_program() if rank else contextlib.nullcontext():
             result = serialization.call(self._task.pickled)
-            threading._shutdown()  # type: ignore[attr-defined]  # Python waits for the program's threads
+            # Python waits for the program's threads and processes.
+            threading._shutdown()  # type: ignore[attr-defined]
+            multiprocessing.util._exit_function()  # type: ignore[attr-defined]
             if self._options.backend == "sim":  # where a handler's calls still get their answers
                 atexit._run_exitfuncs()
         if self._options.backend == "nccl" and torch.cuda.is_initialized():
             torch.cuda.synchronize()
+        return self._returned(result)
+
+    def _returned(self, result: bytes) -> Returned:
+        rank = self._simulated
         leftovers = rank.leftovers() if rank else Leftovers([], [])
-        return Returned(result, self._hazards, leftovers, meter.usage() if meter else None)
+        usage = rank.meter.usage() if rank and rank.meter else None
+        return Returned(result, self._hazards, leftovers, usage)
+
+    def _exit(self, real: Callable[[int], NoReturn], status: int) -> NoReturn:
+        if status == 0 and os.getpid() == self._process:  # a success, and no crash
+            self._owner.tell(self._returned(pickle.dumps(None)))
+            self._owner.may_finish.wait()
+        real(status)
 
     def _prepare(self) -> None:
         task = self._task
@@ -161,7 +175,7 @@ class _RankProcess:
                 event = self._recorder.record(request)
                 if self._options.backend == "nccl" and event.index == 0:
                     _insist_on_nccl()
-                self._owner.tell(Posted(event))
+                self._owner.tell(Posted(event, is_alone=self._owner.is_alone()))
 
     def _timeout(self) -> timedelta:
         """A group's. It is later than the owner's, whose error says more than torch's."""
@@ -169,6 +183,11 @@ class _RankProcess:
 
     def _new_store(self) -> dist.Store:
         """One for each `init_process_group`, since a script may start afresh."""
+        if self._parent.world or os.getpid() != self._process:
+            raise NotImplementedError(
+                "This process is not one of the ranks, so it cannot join a group. A script's ranks "
+                "are either the script itself, or the processes that it starts before any group."
+            )
         self._owner.tell(messages.JOINING)
         return dist.FileStore(os.path.join(self._task.folder, str(next(self._worlds))), -1)
 
@@ -177,7 +196,6 @@ def _finish_as_python_would() -> None:
     """A fork leaves by `os._exit`, which would skip exit handlers and lose what files buffer."""
     atexit._run_exitfuncs()
     vars(sys.modules["__main__"]).clear()  # which closes most of a script's files
-    multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # semaphores outlive a process
     for each in gc.get_objects():  # few, since the fork server's are frozen
         if issubclass(type(each), io.IOBase):
             with contextlib.suppress(Exception):  # closed already

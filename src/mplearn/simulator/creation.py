@@ -53,8 +53,8 @@ class NewGroup(NamedTuple):
 class GroupCreations:
     """torch names a group by counting the rank's `new_group` calls, and members meet by name."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, spawned: bool) -> None:
+        self._cluster, self._spawned = cluster, spawned
         self._creations: defaultdict[tuple[int, str], dict[int, Event]] = defaultdict(dict)
         self._worlds_started = Counter[int]()  # by rank. Each new world counts its groups afresh
         self._first_to_join: dict[int, NewGroup] = {}  # by world
@@ -83,6 +83,12 @@ class GroupCreations:
                 f"{count(cluster.world_size, 'rank')}."
             )
             fix = f"Leave `world_size` out, so that torch reads WORLD_SIZE, or run with -n {size}."
+            if self._spawned:
+                fix = (
+                    f"Start as many processes as `world_size`, and run with -n {size}. If the script "
+                    "takes WORLD_SIZE for the number of nodes, run with "
+                    f"-n 1 --gpus {cluster.world_size}."
+                )
             cause = "wrong_world_size"
         elif claimed_rank != rank:
             message = (

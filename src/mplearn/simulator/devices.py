@@ -8,6 +8,7 @@ unknown, and it is never complained about.
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -81,6 +82,14 @@ def here() -> Location | None:
     return next(iter(own_lines(walk(sys._getframe(1)))), None)
 
 
+class _Choice(threading.local):
+    """Each thread has a current GPU. A new thread starts with the one that was chosen last."""
+
+    def __init__(self, latest: list[Any]) -> None:
+        self.latest = latest
+        self.current, self.chosen = latest
+
+
 class Devices:
     """One rank's view of its node's GPUs."""
 
@@ -88,13 +97,29 @@ class Devices:
         self, rank: int, cluster: Cluster, report: Callable[[Hazard], None], seed: int
     ) -> None:
         self.rank, self.count = rank, cluster.gpus
-        self.current, self.rng = 0, GpuRng(seed)
+        self.rng, self._choice = GpuRng(seed), _Choice([0, None])
         self.streams = Streams()
         self.kernels = Kernels(rank, self.streams, lambda: self.current, report)
-        self.chosen: int | None = None  # the GPU that `set_device` or `device_id=` named
         self._cluster, self.report = cluster, report
         # The answer for a tensor whose device is unknown, once the rank has used a GPU.
         self._guess: torch.device | None = None
+
+    @property
+    def current(self) -> int:
+        return self._choice.current
+
+    @current.setter
+    def current(self, gpu: int) -> None:
+        self._choice.current = gpu
+
+    @property
+    def chosen(self) -> int | None:
+        """The GPU that `set_device` or `device_id=` named."""
+        return self._choice.chosen
+
+    @chosen.setter
+    def chosen(self, gpu: int) -> None:
+        self._choice.chosen = gpu
 
     def index(self, device: Any) -> int:
         """The GPU that a device argument names."""
@@ -117,6 +142,7 @@ class Devices:
 
     def choose(self, device: Any) -> None:
         self.current = self.chosen = self.index(device)
+        self._choice.latest[:] = self.current, self.chosen
 
     @property
     def is_in_use(self) -> bool:

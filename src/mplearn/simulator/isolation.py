@@ -117,7 +117,7 @@ def isolated_ranks(cluster: Cluster, folders: Sequence[str], seed: int) -> Itera
         Slot(torch.get_default_dtype, torch.set_default_dtype),
         Slot(meshes.rng_tracker, meshes.set_rng_tracker, lambda *_: None),
         Slot(meshes.loss_parallel_is_on, meshes.set_loss_parallel),
-        Slot(lambda: logging.root.level, _set_log_level),
+        Slot(lambda: (logging.root.level, logging.root.manager.disable), _set_log_levels),
         Slot(
             generator.get_state,
             generator.set_state,
@@ -151,9 +151,10 @@ def _change_folder(folder: str | None) -> None:
             os.chdir(folder)
 
 
-def _set_log_level(level: int) -> None:
-    if level != logging.root.level:  # setting it clears every logger's cache
-        logging.root.setLevel(level)
+def _set_log_levels(levels: tuple[int, int]) -> None:
+    if levels != (logging.root.level, logging.root.manager.disable):  # setting clears every cache
+        logging.root.setLevel(levels[0])
+        logging.disable(levels[1])
 
 
 @contextlib.contextmanager

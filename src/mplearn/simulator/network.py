@@ -52,7 +52,7 @@ class Network:
     def __init__(self, options: RunOptions) -> None:
         self.traces: list[list[Event]] = [[] for _ in range(options.cluster.world_size)]
         self.matcher = Matcher()
-        self.creations = GroupCreations(options.cluster)
+        self.creations = GroupCreations(options.cluster, options.spawned)
         self._options = options
         self._unmatched: dict[tuple[int, int], PendingCall] = {}
 

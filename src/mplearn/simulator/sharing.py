@@ -9,7 +9,8 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
@@ -48,6 +49,31 @@ def sharing_noticed(is_rank_thread: Callable[[], bool]) -> Iterator[None]:
         started.clear()
         for note in notes:
             print(sharing_note(note), file=getattr(sys.stderr, "target", sys.stderr))
+
+
+@contextlib.contextmanager
+def changes_noticed(modules: Iterable[ModuleType]) -> Iterator[None]:
+    """Say so if the ranks change a global of one of these modules, which they share."""
+    before = {module: _contents(module) for module in modules}
+    yield
+    for module, contents in before.items():
+        now = _contents(module)
+        if changed := [name for name, value in contents.items() if now.get(name) != value]:
+            note = f"they changed {module.__name__}.{changed[0]}, which they all share"
+            print(sharing_note(note), file=sys.stderr)
+
+
+def _contents(module: ModuleType) -> dict[str, list[int]]:
+    """Which objects its globals and its classes' attributes are, and which they contain."""
+    variables = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+    for name, value in list(variables.items()):
+        if isinstance(value, type) and value.__module__ == module.__name__:
+            variables |= {f"{name}.{member}": each for member, each in vars(value).items()}
+    return {name: [id(value), *map(id, _items(value))] for name, value in variables.items()}
+
+
+def _items(value: Any) -> Iterable[Any]:
+    return value.values() if type(value) is dict else value if type(value) in (list, set) else ()
 
 
 def sharing_note(what: str) -> str:

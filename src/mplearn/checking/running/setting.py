@@ -82,6 +82,7 @@ class Setting:
             measure=measure,
             seed=self.seed,
             share_gpu=self.share_gpu,
+            processes=False if self.strict else None,  # an exercise's check looks into its ranks
         )
 
 
