@@ -51,7 +51,7 @@ class Survey:
         self._folders = [os.path.join(os.path.abspath(folder), "") for folder in folders]
         self._known = _KNOWN
         self._carried: set[str] = set()  # packages of which a function is given objects
-        self._with_models: set[str] = set()
+        self._has_a_model = False
         self._names: set[str] = set()
         self._replaced: list[str] = []
         self._has_unresolved_import = False
@@ -73,8 +73,9 @@ class Survey:
         survey._known = _KNOWN | _THE_CALLERS
         for value in objects:
             survey._visit(value, None)
-        # A package's model brings its configuration and activations along, and seldom any state.
-        survey.packages += sorted(survey._carried - survey._with_models)
+        # A package's model brings other objects along, such as its configuration. They seldom have
+        # state, and importing their packages on each rank would make `compare` take many seconds.
+        survey.packages += [] if survey._has_a_model else sorted(survey._carried)
         return survey
 
     @property
@@ -179,8 +180,9 @@ class Survey:
         elif not isinstance(value, FunctionType | type):
             self._visit(type(value), None)
         elif not self._is_the_programs(value.__module__, None if _is_a_model(value) else names):
-            if _is_a_model(value):
-                self._with_models.add(value.__module__.partition(".")[0])
+            self._has_a_model |= (
+                _is_a_model(value) and value.__module__.partition(".")[0] in self._carried
+            )
         elif id(value) not in self._seen:
             self._seen.add(id(value))
             if isinstance(value, FunctionType):
