@@ -359,3 +359,13 @@ def test_other_ways_to_choose_a_gpu_are_no_hazard(choice, tmp_path):
     lines.append("torch.distributed.all_reduce(torch.ones(1, device='cuda'))")
     (tmp_path / "train.py").write_text("\n".join(lines))
     assert mplearn.run_script(tmp_path / "train.py", 2).hazards == []
+
+
+def test_ddp_with_a_static_graph(on_gpus):
+    def program():
+        model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda(), static_graph=True)
+        for _ in range(3):
+            model(torch.full((1,), float(dist.get_rank()), device="cuda")).backward()
+        return model.module.weight.grad.item()
+
+    assert on_gpus(program, 2) == [1.5, 1.5]

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mplearn.simulator.network import PendingCall
-from mplearn.torch_internals.operators import at_end_of_backward, in_backward
+from mplearn.torch_internals.operators import at_end_of_backward, in_backward, in_final_callback
 from mplearn.tracing.hazards import Hazard
 
 
@@ -117,6 +117,9 @@ class HandleTable:
 
     def promise(self, handle: Handle) -> None:
         """Note a handle whose future is in use. It is finished when that future is needed."""
+        if in_final_callback():  # DDP's `static_graph` waits in C++ before this callback returns
+            handle.finish()
+            return
         self._promised.append(handle)
         if in_backward():  # DDP waits in C++, in a callback that it queues after this one
             at_end_of_backward(lambda: self._keep_promises(since=handle))

@@ -74,15 +74,15 @@ class Scheduler:
             self._give_baton(0)
             modules = len(sys.modules)
             while not self._ended.wait(0.05):
-                rank = self.holder
                 if modules < (modules := len(sys.modules)):  # an import is no stall, however slow
                     self.watchdog.note_progress()
                 if interrupted():
-                    interrupt = KeyboardInterrupt()
+                    rank, interrupt = self.holder, KeyboardInterrupt()
                     stack = format_stack(thread_lines(self._threads[rank].ident))
                     interrupt.add_note("\n".join([f"Rank {rank} was running.", *stack]))
                     raise interrupt
                 if self.watchdog.has_expired():
+                    rank = self.holder
                     raise self.watchdog.overrun(rank, thread_lines(self._threads[rank].ident))
         finally:
             self._stop_all()

@@ -188,6 +188,10 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_final_callback() -> bool:
+    return in_backward() and torch._C._current_autograd_node() is None
+
+
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -99,7 +99,8 @@ def _failure(partners: Sequence[Event], uses: Sequence[_Use], is_cut: bool) -> s
         or any(buffer.density == Density.GAPS for buffer in as_they_lie)
         or (is_cut and not all(buffer.has_whole_rows for buffer in as_they_lie))
     )
-    return _WRONG if is_wrong and len(partners) > 1 else None
+    # In a group of one rank, the other calls move nothing or copy by the strides.
+    return _WRONG if is_wrong and (len(partners) > 1 or is_cut) else None
 
 
 def _arrangements(event: Event) -> tuple[Sequence[Arrangement], ...]:
