@@ -184,6 +184,7 @@ def _fitted(options: RunOptions, survey: Survey, processes: bool | None) -> RunO
     return replace(
         options,
         processes=in_processes,
+        may_share=bool(survey.installed or survey.reason),
         counts_memory=survey.may_ask_for_memory,
         finds_races=survey.may_make_streams,
     )

@@ -6,7 +6,6 @@ Each adapter takes the real function and the rank's devices, then the call's own
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,13 +15,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mplearn.parallel import copy_to_group, reduce_from_group
 from mplearn.simulator.cuda_types import CudaTensorType
-from mplearn.simulator.devices import Devices, Label, here, label_of, set_label
+from mplearn.simulator.devices import Devices
+from mplearn.simulator.labels import Label, here, label_of, set_label
 from mplearn.torch_internals.function_modes import default_device_in_force
 from mplearn.torch_internals.groups import is_bound, note_bound
 from mplearn.torch_internals.observing import tensors_in
 from mplearn.torch_internals.operators import unobserved
-
-CheckPlacement = Callable[[dist.ProcessGroup | None, str, list[Tensor]], None]
 
 _CPU = torch.device("cpu")
 
@@ -126,7 +124,6 @@ def split_group(
 
 
 def ddp(
-    check_placement: CheckPlacement,
     real: Any,
     devices: Devices,
     wrapper: Any,
@@ -138,7 +135,7 @@ def ddp(
 ) -> None:
     """DDP sees a module on the CPU, for which it would refuse `device_ids`."""
     parameters: list[Tensor] = list(module.parameters())
-    check_placement(kwargs.get("process_group"), "DistributedDataParallel", parameters)
+    devices.check_placement(kwargs.get("process_group"), "DistributedDataParallel", parameters)
     real(wrapper, module, None, None, *args, **kwargs)
     if (label := label_of(parameters[0])) and label.gpu is not None:
         wrapper.device = torch.device("cuda", label.gpu)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mplearn.simulator.devices import here
 from mplearn.simulator.host_waits import LOOKS
+from mplearn.simulator.labels import here
 from mplearn.simulator.operations import TorchCall
 from mplearn.simulator.regions import Region
 from mplearn.torch_internals.function_modes import storage_of

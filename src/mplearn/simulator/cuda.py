@@ -19,15 +19,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mplearn.simulator import adapters, cuda_memory, cuda_rng, cuda_streams
 from mplearn.simulator.cuda_types import cuda_types
-from mplearn.simulator.devices import Devices, Label, here, set_label
+from mplearn.simulator.devices import Devices
 from mplearn.simulator.dtensor_rng import random_dtensors
+from mplearn.simulator.labels import Label, here, set_label
+from mplearn.simulator.replacements import Answer, CurrentDevices, answered_by, replaced
 from mplearn.torch_internals import gpu_paths, groups, meshes
 from mplearn.torch_internals.efficient_attention import efficient_attention_on_cpu
 from mplearn.torch_internals.operators import unobserved
 from mplearn.torch_internals.patching import once_imported, patched
 from mplearn.tracing.locations import owner_of
-
-CurrentDevices = Callable[[], Devices | None]  # None on any thread that is not a rank's
 
 _GPU = SimpleNamespace(  # an A100's figures
     name="simulated GPU",
@@ -98,101 +98,6 @@ _ACCELERATOR: dict[str, Callable[..., Any]] = {
 }
 
 
-@contextlib.contextmanager
-def simulated_cuda(
-    current: CurrentDevices, check_placement: adapters.CheckPlacement
-) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-
-        def replace(
-            owner: Any, name: str, answer: Callable[..., Any], for_torch: bool = False
-        ) -> None:
-            """Have `answer` take the program's calls, and also torch's own if `for_torch`."""
-            real = getattr(owner, name)
-
-            @functools.wraps(real)
-            def replacement(*args: Any, **kwargs: Any) -> Any:
-                devices = current()
-                if devices and (
-                    for_torch or owner_of(sys._getframe(1).f_code.co_filename) != "torch"
-                ):
-                    return answer(devices, *args, **kwargs)
-                # torch must keep to its CPU paths, also on a machine with real GPUs.
-                return False if devices and name == "is_available" else real(*args, **kwargs)
-
-            stack.enter_context(patched(owner, name, replacement))
-
-        for module, answers in ((torch.cuda, _CUDA), (torch.accelerator, _ACCELERATOR)):
-            for name, answer in answers.items():
-                replace(module, name, answer)
-        for owner, name, answer in (*cuda_streams.ANSWERS, *cuda_memory.ANSWERS, *cuda_rng.ANSWERS):
-            replace(owner, name, answer, for_torch=True)
-        replace(torch.cuda.CUDAGraph, "__new__", lambda *a, **k: _refuse("torch.cuda.CUDAGraph"))
-        replace(torch.cuda, "_lazy_init", lambda _: _refuse("this use of CUDA"), for_torch=True)
-        replace(torch.cuda, "_lazy_init", _nothing)
-        replace(torch._C, "_get_accelerator", _accelerator, for_torch=True)
-        replace(torch.backends.cuda, "is_built", lambda _: True)
-        for name in ("start", "stop"):
-            replace(torch.cuda.profiler, name, _nothing)
-        replace(torch.cuda.device, "__enter__", _enter_device)
-        replace(torch.cuda.device, "__exit__", _exit_device)
-        replace(torch.accelerator.device_index, "__enter__", _enter_device)
-        replace(torch.accelerator.device_index, "__exit__", _exit_device)
-        replace(torch.backends.cudnn, "is_available", lambda _: True)
-        replace(torch.backends.cudnn, "version", lambda _: 91000)
-        replace(dist, "is_nccl_available", lambda _: True)
-        replace(torch.cuda.nccl, "version", lambda _: (2, 28, 0), for_torch=True)  # for its log
-        for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
-            replace(torch.cuda.nvtx, name, _nothing, for_torch=True)
-        adapted: list[tuple[Any, str, Callable[..., Any]]] = [
-            (torch, "load", adapters.load),
-            (torch, "get_default_device", adapters.default_device),
-            (torch, "set_default_tensor_type", adapters.default_tensor_type),
-            (torch, "is_autocast_enabled", adapters.autocast_is_enabled),
-            (torch, "get_autocast_dtype", adapters.cpu_for_cuda),
-            (torch.amp, "custom_fwd", adapters.cpu_for_cuda),
-            (torch.autocast, "__init__", adapters.autocast),
-            (torch.amp.GradScaler, "__init__", adapters.grad_scaler),
-            (nn.SyncBatchNorm, "forward", adapters.sync_batch_norm),
-            (dist, "init_process_group", adapters.init_process_group),
-            (dist, "split_group", adapters.split_group),
-            (DistributedDataParallel, "__init__", functools.partial(adapters.ddp, check_placement)),
-        ]
-        for owner, name, adapter in adapted:
-            replace(owner, name, functools.partial(adapter, getattr(owner, name)), for_torch=True)
-        replace(
-            torch,
-            "get_device_module",
-            functools.partial(adapters.device_module, torch.get_device_module),
-        )
-
-        @contextlib.contextmanager
-        def adapt_fsdp1(package: Any) -> Iterator[None]:
-            wrapper = package.FullyShardedDataParallel
-            adapter = functools.partial(adapters.fsdp1, wrapper.__init__)
-            replace(wrapper, "__init__", adapter, for_torch=True)
-            with gpu_paths.fsdp1_on_cpu(package, lambda: torch.cuda.device_count() or 1):
-                yield
-
-        for context in (
-            once_imported("torch.distributed.fsdp", adapt_fsdp1),
-            random_dtensors(current),
-            efficient_attention_on_cpu(),
-            cuda_rng.generator_classes(current),
-            cuda_types(),
-            cuda_streams.stream_hooks(current),
-            groups.nccl_is_accepted(),
-            gpu_paths.gpu_only_checks_lifted(),
-            gpu_paths.cuda_version(
-                lambda file: "12.8" if current() and owner_of(file) != "torch" else None
-            ),
-            gpu_paths.on_tensors_from_data(functools.partial(_note_host_tensor, current)),
-            patched(DeviceMesh, "device_type", _mesh_device_type(current, DeviceMesh.device_type)),
-        ):
-            stack.enter_context(context)
-        yield
-
-
 def _accelerator(devices: Devices) -> torch.device:
     """Of torch's own code, only FSDP2 is told. It makes its default mesh from the answer."""
     file = sys._getframe(2).f_code.co_filename
@@ -225,3 +130,86 @@ def _mesh_device_type(current: CurrentDevices, real: Any) -> property:
         return "cuda" if by_program and meshes.was_asked_for_cuda(mesh) else real.fget(mesh)
 
     return property(device_type)
+
+
+def _start_cuda(devices: Devices) -> None:
+    if owner_of(sys._getframe(2).f_code.co_filename) == "torch":  # it is about to use a real GPU
+        _refuse("this use of CUDA")
+
+
+_ADAPTED: list[tuple[Any, str, Callable[..., Any]]] = [
+    (torch, "load", adapters.load),
+    (torch, "get_default_device", adapters.default_device),
+    (torch, "set_default_tensor_type", adapters.default_tensor_type),
+    (torch, "is_autocast_enabled", adapters.autocast_is_enabled),
+    (torch, "get_autocast_dtype", adapters.cpu_for_cuda),
+    (torch.amp, "custom_fwd", adapters.cpu_for_cuda),
+    (torch.autocast, "__init__", adapters.autocast),
+    (torch.amp.GradScaler, "__init__", adapters.grad_scaler),
+    (nn.SyncBatchNorm, "forward", adapters.sync_batch_norm),
+    (dist, "init_process_group", adapters.init_process_group),
+    (dist, "split_group", adapters.split_group),
+    (DistributedDataParallel, "__init__", adapters.ddp),
+]
+_FOR_TORCH_TOO: list[tuple[Any, str, Callable[..., Any]]] = [
+    *cuda_streams.ANSWERS,
+    *cuda_memory.ANSWERS,
+    *cuda_rng.ANSWERS,
+    (torch.cuda, "_lazy_init", _start_cuda),
+    (torch._C, "_get_accelerator", _accelerator),
+    (torch.cuda.nccl, "version", lambda _: (2, 28, 0)),  # for its log
+    *(
+        (torch.cuda.nvtx, name, _nothing)
+        for name in ("range_push", "range_pop", "range_start", "range_end", "mark")
+    ),
+]
+_ANSWERS = [
+    *(Answer(torch.cuda, name, give) for name, give in _CUDA.items()),
+    *(Answer(torch.accelerator, name, give) for name, give in _ACCELERATOR.items()),
+    *(Answer(*answer, for_torch=True) for answer in _FOR_TORCH_TOO),
+    *(Answer(*answer, for_torch=True, adapts=True) for answer in _ADAPTED),
+    *(
+        Answer(context, name, give)
+        for context in (torch.cuda.device, torch.accelerator.device_index)
+        for name, give in (("__enter__", _enter_device), ("__exit__", _exit_device))
+    ),
+    *(Answer(torch.cuda.profiler, name, _nothing) for name in ("start", "stop")),
+    Answer(torch, "get_device_module", adapters.device_module, adapts=True),
+    Answer(torch.cuda.CUDAGraph, "__new__", lambda *a, **k: _refuse("torch.cuda.CUDAGraph")),
+    Answer(torch.backends.cuda, "is_built", lambda _: True),
+    Answer(torch.backends.cudnn, "is_available", lambda _: True),
+    Answer(torch.backends.cudnn, "version", lambda _: 91000),
+    Answer(dist, "is_nccl_available", lambda _: True),
+]
+
+
+@contextlib.contextmanager
+def _fsdp1_adapted(package: Any) -> Iterator[None]:
+    answer = Answer(package.FullyShardedDataParallel, "__init__", adapters.fsdp1, True, adapts=True)
+    with (
+        replaced([answer]),
+        gpu_paths.fsdp1_on_cpu(package, lambda: torch.cuda.device_count() or 1),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def simulated_cuda(current: CurrentDevices) -> Iterator[None]:
+    with (
+        answered_by(current),
+        replaced(_ANSWERS),
+        once_imported("torch.distributed.fsdp", _fsdp1_adapted),
+        random_dtensors(current),
+        efficient_attention_on_cpu(),
+        cuda_rng.generator_classes(current),
+        cuda_types(),
+        cuda_streams.stream_hooks(current),
+        groups.nccl_is_accepted(),
+        gpu_paths.gpu_only_checks_lifted(),
+        gpu_paths.cuda_version(
+            lambda file: "12.8" if current() and owner_of(file) != "torch" else None
+        ),
+        gpu_paths.on_tensors_from_data(functools.partial(_note_host_tensor, current)),
+        patched(DeviceMesh, "device_type", _mesh_device_type(current, DeviceMesh.device_type)),
+    ):
+        yield

@@ -11,7 +11,8 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
-from mplearn.simulator.devices import Devices, here
+from mplearn.simulator.devices import Devices
+from mplearn.simulator.labels import here
 from mplearn.simulator.streams import DEFAULT, HOST, Mark
 from mplearn.torch_internals.graphs import around_every_backward
 from mplearn.torch_internals.patching import patched

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mplearn.torch_internals.patching import patched
+from mplearn.torch_internals.patching import all_patched
 
 _KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
@@ -46,11 +45,6 @@ class ProcessGroupNCCL:
             self.is_high_priority_stream, self.config = is_high_priority_stream, SimpleNamespace()
 
 
-@contextlib.contextmanager
-def cuda_types() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for kind in _TENSOR_TYPES:
-            stack.enter_context(patched(torch.cuda, kind.__name__, kind))
-        if not hasattr(dist, "ProcessGroupNCCL"):
-            stack.enter_context(patched(dist, "ProcessGroupNCCL", ProcessGroupNCCL))
-        yield
+def cuda_types() -> contextlib.AbstractContextManager[None]:
+    nccl = (dist, "ProcessGroupNCCL", getattr(dist, "ProcessGroupNCCL", ProcessGroupNCCL))
+    return all_patched([nccl, *((torch.cuda, kind.__name__, kind) for kind in _TENSOR_TYPES)])

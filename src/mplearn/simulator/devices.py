@@ -7,10 +7,8 @@ unknown, and it is never complained about.
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +18,7 @@ from mplearn.layout import Cluster
 from mplearn.simulator.cuda_dtypes import use_gpu_dtypes
 from mplearn.simulator.gpu_rng import GpuRng, draws
 from mplearn.simulator.kernels import Kernels
+from mplearn.simulator.labels import ON_HOST, Label, here, label_of, set_label
 from mplearn.simulator.operations import TorchCall
 from mplearn.simulator.streams import Streams
 from mplearn.torch_internals.efficient_attention import efficient_attention
@@ -28,13 +27,12 @@ from mplearn.torch_internals.meshes import is_on_a_cuda_mesh
 from mplearn.torch_internals.observing import storages_of, tensors_in
 from mplearn.torch_internals.operators import in_backward
 from mplearn.tracing.hazards import Hazard
-from mplearn.tracing.locations import Location, nearest_line, own_lines, walk
+from mplearn.tracing.locations import nearest_line
 from mplearn.wording import count
 
 _CPU = torch.device("cpu")
-_READ_FROM_HOST = torch.device(
-    "cpu"
-)  # what torch is told of a tensor on the host, known by identity
+# What torch is told of a tensor on the host. It is known again by its identity.
+_READ_FROM_HOST = torch.device("cpu")
 _FAILS_ON = "GPUs, where it raises; CPUs pass"
 
 # Operations whose tensors may be on different devices.
@@ -50,38 +48,6 @@ _TAKES_LENGTHS = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _FROM_TENSOR = {"tensor", "as_tensor", "asarray"}
 
 
-@dataclass(frozen=True)
-class Label:
-    gpu: int | None  # None is the host's memory
-    made_at: Location | None = field(default=None, compare=False)
-    owner: object = field(default=None, compare=False)  # the token of the rank whose GPU it is
-
-    def __str__(self) -> str:
-        return "the CPU" if self.gpu is None else f"cuda:{self.gpu}"
-
-    def origin(self) -> str:
-        return f"\nIt got there at:\n  {self.made_at.with_source()}" if self.made_at else ""
-
-
-_HOST = Label(None)
-
-
-def label_of(tensor: Any) -> Label | None:
-    return getattr(storage_of(tensor), "mplearn_label", None)
-
-
-def set_label(tensor: Any, label: Label | None) -> None:
-    """Label memory that has no label yet."""
-    storage = storage_of(tensor)
-    is_new = storage is not None and getattr(storage, "mplearn_label", None) is None
-    if label and is_new and not tensor.is_meta:
-        storage.mplearn_label = label
-
-
-def here() -> Location | None:
-    return next(iter(own_lines(walk(sys._getframe(1)))), None)
-
-
 class _Choice(threading.local):
     """Each thread has a current GPU. A new thread starts with the one that was chosen last."""
 
@@ -92,6 +58,8 @@ class _Choice(threading.local):
 
 class Devices:
     """One rank's view of its node's GPUs."""
+
+    check_placement: Callable[[Any, str, list[Tensor]], None]  # for a group, a call and its tensors
 
     def __init__(
         self, rank: int, cluster: Cluster, report: Callable[[Hazard], None], seed: int
@@ -172,7 +140,7 @@ class Devices:
         placed, label = self._take_destination(op)
         if not placed:
             label = self._common_label(op)
-        if guess and label != _HOST:
+        if guess and label != ON_HOST:
             use_gpu_dtypes(op)
         op.is_placed, op.label = placed, label
         if draws(op.name) and (gpu := self._whose_generator(op, label)) is not None:
@@ -225,7 +193,7 @@ class Devices:
         subject = op.args[0] if op.args else None
         if op.by_mover and label_of(subject) == Label(None):
             storage_of(subject).mplearn_label = None  # it sees no need to move what it really would
-        if op.name == "device" and not op.by_user and label_of(subject) == _HOST:
+        if op.name == "device" and not op.by_user and label_of(subject) == ON_HOST:
             return _READ_FROM_HOST
         if type(subject) is int:  # a bare number means a GPU, which a CPU build does not know
             op.args = (f"cuda:{subject}", *op.args[1:])
@@ -337,7 +305,7 @@ def _is_a_move(
     """`guess` is what the program has been told of tensors whose device is unknown."""
     source = label_of(tensor)
     if destination is None:
-        return source == _HOST and guess is not None and op.name in ("to", "type_as")
+        return source == ON_HOST and guess is not None and op.name in ("to", "type_as")
     if source is None and destination.gpu is None:
         return guess is not None and op.means_host
     if source is None:

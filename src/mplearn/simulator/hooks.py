@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
 
 from mplearn.simulator.batches import watched_batches
 from mplearn.simulator.cuda import simulated_cuda
@@ -55,9 +54,6 @@ def rank_hooks(
         if gpus := devices():
             gpus.start_on_local_rank()
 
-    def check_placement(group: dist.ProcessGroup | None, call: str, tensors: list[Tensor]) -> None:
-        communicating(current).check_placement(group, call, tensors)
-
     yield groups.simulated_groups(
         lambda *group: communicating(current).create_group(*group), options.backend == "gloo"
     )
@@ -68,4 +64,4 @@ def rank_hooks(
     yield watched_batches(lambda hazard: communicating(current).report(hazard))
     if options.cluster.gpus:
         yield function_modes.in_pack_hooks(during_backward, lambda file: owner_of(file) == "user")
-        yield simulated_cuda(devices, check_placement)
+        yield simulated_cuda(devices)

@@ -52,9 +52,13 @@ class Slot(NamedTuple):
 
 
 class Isolation:
-    def __init__(self, attributes: Sequence[Attribute], slots: Sequence[Slot]) -> None:
+    def __init__(
+        self, attributes: Sequence[Attribute], slots: Sequence[Slot], settings: Sequence[Slot]
+    ) -> None:
+        """`settings` are slots that seldom differ between ranks, and are written only if they do."""
         self._owners, self._names, self._fresh_attributes = zip(*attributes)
-        self._readers, self._writers, self._fresh_slots = zip(*slots)
+        self._readers, self._writers, self._fresh_slots = zip(*settings, *slots)
+        self._settings = len(settings)
         self._current: int | None = None  # None is the host: the process that called `run`
         self._saved: dict[int | None, tuple[list[Any], list[Any]]] = {}
 
@@ -62,10 +66,8 @@ class Isolation:
         """Its loops are `map`s, which run in C: this happens at nearly every call."""
         if rank == self._current:
             return
-        self._saved[self._current] = (
-            list(map(dict.get, self._owners, self._names)),
-            list(map(operator.call, self._readers)),
-        )
+        before = list(map(operator.call, self._readers))
+        self._saved[self._current] = list(map(dict.get, self._owners, self._names)), before
         if rank not in self._saved:
             attributes, slots = self._saved[None]
             self._saved[rank] = (
@@ -74,7 +76,12 @@ class Isolation:
             )
         attributes, slots = self._saved[rank]
         list(map(operator.setitem, self._owners, self._names, attributes))
-        list(map(operator.call, self._writers, slots))
+        first = self._settings
+        if before[:first] != slots[:first]:
+            for write, old, new in zip(self._writers[:first], before, slots):
+                if old != new:
+                    write(new)
+        list(map(operator.call, self._writers[first:], slots[first:]))
         self._current = rank
 
 
@@ -110,14 +117,17 @@ def isolated_ranks(cluster: Cluster, folders: Sequence[str], seed: int) -> Itera
         Attribute(vars(logging.root), "handlers", copied),
         Attribute(vars(logging.root.manager), "loggerDict", lambda _, host: dict(host)),
     ]
-    slots = [
-        Slot(modules.take_out, modules.put_in, lambda *_: modules.fresh()),
+    settings = [
         Slot(_folder, _change_folder),
-        Slot(gpu_paths.switches, gpu_paths.set_switches),
+        *(Slot(*switch) for switch in gpu_paths.SWITCHES),
         Slot(torch.get_default_dtype, torch.set_default_dtype),
         Slot(meshes.rng_tracker, meshes.set_rng_tracker, lambda *_: None),
         Slot(meshes.loss_parallel_is_on, meshes.set_loss_parallel),
-        Slot(lambda: (logging.root.level, logging.root.manager.disable), _set_log_levels),
+        Slot(lambda: logging.root.level, logging.root.setLevel),
+        Slot(lambda: logging.root.manager.disable, logging.disable),
+    ]
+    slots = [
+        Slot(modules.take_out, modules.put_in, lambda *_: modules.fresh()),
         Slot(
             generator.get_state,
             generator.set_state,
@@ -128,7 +138,7 @@ def isolated_ranks(cluster: Cluster, folders: Sequence[str], seed: int) -> Itera
             for each in (generators.pythons(), generators.numpys())
         ),
     ]
-    isolation = Isolation(attributes, slots)
+    isolation = Isolation(attributes, slots, settings)
     with _c_environment_restored():
         try:
             yield isolation
@@ -146,15 +156,9 @@ def _folder() -> str | None:
 
 
 def _change_folder(folder: str | None) -> None:
-    if folder and folder != _folder():
+    if folder:
         with contextlib.suppress(FileNotFoundError):
             os.chdir(folder)
-
-
-def _set_log_levels(levels: tuple[int, int]) -> None:
-    if levels != (logging.root.level, logging.root.manager.disable):  # setting clears every cache
-        logging.root.setLevel(levels[0])
-        logging.disable(levels[1])
 
 
 @contextlib.contextmanager

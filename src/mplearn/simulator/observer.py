@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from mplearn.simulator.buffers import Buffers
 from mplearn.simulator.call_streams import CallStreams
 from mplearn.simulator.devices import Devices
+from mplearn.simulator.labels import label_of
 from mplearn.simulator.operations import TorchCall
 from mplearn.simulator.options import RunOptions
 from mplearn.torch_internals.function_modes import is_operator, switch_on
@@ -24,13 +25,25 @@ from mplearn.tracing.events import Event
 from mplearn.tracing.locations import owner_of
 
 # A third of all calls only ask about a tensor's form, which can be neither stale nor misplaced.
-_PROPERTIES = "shape", "dtype", "ndim", "nbytes", "requires_grad", "grad_fn", "is_meta", "is_sparse"
+_PROPERTIES = (
+    "shape",
+    "dtype",
+    "ndim",
+    "nbytes",
+    "requires_grad",
+    "grad_fn",
+    "is_meta",
+    "is_sparse",
+    "is_leaf",
+)
 _METHODS = "size", "dim", "numel", "stride", "is_floating_point", "is_complex", "is_contiguous"
 _HARMLESS = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(getattr(Tensor, name) for name in _METHODS),
     torch._C._set_grad_enabled,
+    torch.ops.profiler._record_function_enter_new,
 }
+_GRAD = Tensor.grad.__get__  # type: ignore[union-attr, attr-defined, unused-ignore]
 
 
 class _ThreadState(threading.local):
@@ -91,6 +104,8 @@ class RankObserver(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _HARMLESS and types in ((), (Tensor,)):  # a subclass may run code of its own
             return func(*args, **kwargs)
+        if func == _GRAD and ((grad := func(*args)) is None or label_of(grad)):
+            return grad  # optimizers ask often, and it needs a label only once
         was_inside, self._thread.is_inside = self._thread.is_inside, True
         try:
             if not (self.devices or self.buffers.are_among(args, kwargs)) or _is_repeated(func):

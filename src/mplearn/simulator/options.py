@@ -18,6 +18,7 @@ class RunOptions:
     folders: Sequence[str] = ()  # modules from these are imported anew by each rank
     own_group: bool = False  # the program calls `init_process_group` itself
     processes: bool = False  # each simulated rank is a process, and not a thread
+    may_share: bool = False  # threads may meet state that is not kept apart by rank
     may_spawn: bool = False  # the program may turn out to be the parent of its ranks
     spawned: bool = False  # these are the ranks that it has started
     trace: bool = True  # whether the calls are kept, which slows real ranks and takes memory

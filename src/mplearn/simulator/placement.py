@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mplearn.layout import Cluster
-from mplearn.simulator.devices import Devices, Label, label_of
+from mplearn.simulator.devices import Devices
+from mplearn.simulator.labels import Label, label_of
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import Location
 

@@ -76,6 +76,8 @@ class SimulatedRank:
         self._placement = Placement(cluster)
         self._undelivered: dict[int, PendingCall] = {}
         self._starting = threading.RLock()
+        if self.devices:
+            self.devices.check_placement = self._check_placement
 
     @contextlib.contextmanager
     def on_this_thread(self) -> Iterator[None]:
@@ -126,7 +128,7 @@ class SimulatedRank:
         self.observer.start_if_needed()
         if self.devices and not calls[0].event.by_torch:
             tensors = [tensor for r in requests for tensor in (*r.inputs, *r.outputs)]
-            self.check_placement(requests[0].group, calls[0].event.call, tensors)
+            self._check_placement(requests[0].group, calls[0].event.call, tensors)
         return self.handles.keep(Handle(self.handles, calls))
 
     def _wait_for(self, call: PendingCall, on_host: bool) -> None:
@@ -137,7 +139,7 @@ class SimulatedRank:
             self.observer.start_if_needed()
         self.observer.finished(call.event, on_host)
 
-    def check_placement(
+    def _check_placement(
         self, group: dist.ProcessGroup | None, call: str, tensors: list[Tensor]
     ) -> None:
         assert self.devices
@@ -162,6 +164,8 @@ class SimulatedRank:
         self.handles.close()
         self._undelivered.clear()
         del self.recorder
+        if self.devices:
+            del self.devices.check_placement
 
     def _start(self, event: Event, request: Request) -> PendingCall:
         try:

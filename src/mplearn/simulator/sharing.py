@@ -1,6 +1,6 @@
 """Say so when ranks that are threads run code which expects a process of its own.
 
-`launch/survey.py` foresees most of that. It cannot see into the objects that a function is given.
+`launch/survey.py` foresees most of that. This is for the runs that stay in threads all the same.
 """
 
 from __future__ import annotations

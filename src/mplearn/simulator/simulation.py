@@ -105,7 +105,8 @@ class _Simulation:
         self._scheduler.fail(error)
 
     def _ask_network(self, method: Callable[[Any], Any], argument: Any) -> Any:
-        self._check_running()
+        if self._scheduler.stopped:
+            raise Stopped
         try:
             return method(argument)
         except Error as error:
@@ -135,7 +136,7 @@ class _Simulation:
         yield meshes.checkpoints_saved_at_once(is_rank_thread)
         yield gpu_paths.profiler_refused(self._refuse_profiler)
         yield self._process_calls.redirected()
-        if len(self._ranks) > 1:
+        if len(self._ranks) > 1 and self._options.may_share:
             yield sharing_noticed(is_rank_thread)
 
     def _be_rank(self, number: int) -> None:

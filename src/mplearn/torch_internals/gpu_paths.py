@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -17,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mplearn.torch_internals.patching import once_imported, patched
 
 # torch's process-wide switches, each as its getter and its setter.
-_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
+SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
     *(
         (getattr(torch._C, f"_get_{name}_sdp_enabled"), getattr(torch._C, f"_set_sdp_use_{name}"))
         for name in ("flash", "mem_efficient", "math", "cudnn")
@@ -32,17 +31,6 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
 ]
 _real_check_comm_hook = DistributedDataParallel._check_comm_hook
-_GETTERS = [get for get, _ in _SWITCHES]
-
-
-def switches() -> list[Any]:
-    return list(map(operator.call, _GETTERS))
-
-
-def set_switches(settings: list[Any]) -> None:
-    if settings != switches():
-        for (_, set_one), setting in zip(_SWITCHES, settings):
-            set_one(setting)
 
 
 @contextlib.contextmanager

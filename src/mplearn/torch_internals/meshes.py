@@ -105,9 +105,8 @@ def loss_parallel_is_on() -> bool:
 
 
 def set_loss_parallel(on: bool) -> None:
-    if on != loss_parallel_is_on():
-        loss = sys.modules["torch.distributed.tensor.parallel.loss"]
-        loss._enable_custom_loss_ops() if on else loss._disable_custom_loss_ops()
+    loss = sys.modules["torch.distributed.tensor.parallel.loss"]
+    loss._enable_custom_loss_ops() if on else loss._disable_custom_loss_ops()
 
 
 def checkpoints_saved_at_once(

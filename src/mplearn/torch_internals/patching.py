@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
+_INHERITED = object()
+
+
+def patched(owner: Any, name: str, replacement: Any) -> contextlib.AbstractContextManager[None]:
+    return all_patched([(owner, name, replacement)])
+
 
 @contextlib.contextmanager
-def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    inherited = name not in vars(owner)
-    original = vars(owner).get(name)
-    setattr(owner, name, replacement)
+def all_patched(replacements: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
+    originals = []
     try:
+        for owner, name, replacement in replacements:
+            original = vars(owner).get(name, _INHERITED)
+            setattr(owner, name, replacement)
+            originals.append((owner, name, original))
         yield
     finally:
-        if inherited:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+        for owner, name, original in reversed(originals):
+            delattr(owner, name) if original is _INHERITED else setattr(owner, name, original)
 
 
 @contextlib.contextmanager
