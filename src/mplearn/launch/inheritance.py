@@ -67,7 +67,7 @@ class Inheritance:
 
         def lock(*args: Any, ctx: Any) -> None:
             # One that is made for "fork" has no name, by which a rank could open it.
-            real_lock(*args, ctx=multiprocessing.get_context("spawn"))  # type: ignore[call-arg]
+            real_lock(*args, ctx=multiprocessing.get_context("spawn"))
 
         with (
             patched(os, "putenv", putenv),

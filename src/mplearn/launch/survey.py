@@ -189,7 +189,7 @@ class Survey:
                 self._visit_function(value)
             else:
                 for member in (*value.__bases__, *vars(value).values()):
-                    self._visit(member.__func__ if type(member) in _WRAPPERS else member, names)
+                    self._visit(member.__func__ if isinstance(member, _WRAPPERS) else member, names)
 
     def _visit_function(self, fn: FunctionType) -> None:
         found = mentions(fn.__code__)
