@@ -239,6 +239,7 @@ def test_a_link_opens_at_its_section(page, course, pages):
         close_all(page)
 
 
+@pytest.mark.full
 def test_the_editor_keeps_the_learners_schedule(page, course, tmp_path):
     source = "from mplearn.viz import ScheduleEditor\neditor = ScheduleEditor()\neditor"
     notebook = new_notebook(page, course, "editor.ipynb", source, "print(editor.schedule)")

@@ -92,6 +92,7 @@ def assert_as_unbroken(before, saved, after):
     assert losses == pytest.approx(unbroken, abs=1e-9, rel=0)
 
 
+@pytest.mark.full
 def test_one_of_two_nodes_dies_and_the_job_resumes_under_another_layout(start, tmp_path, request):
     survivor, victim = two_nodes(start, f"--dp 2 --zero 3 {SAVING} {ENDLESS}")
     survivor.wait_for_step(6)

@@ -185,8 +185,8 @@ def test_workers_are_fresh_each_time():
     assert not any(map(is_alive, pids))
 
 
-@on_cpu_backends
-def test_ctrl_c_stops_the_ranks(backend, tmp_path):
+@pytest.mark.parametrize(("backend", "processes"), [("sim", False), ("sim", True), ("gloo", None)])
+def test_ctrl_c_stops_the_ranks(backend, processes, tmp_path):
     def program():
         leave_pid(tmp_path)
         while True:
@@ -199,7 +199,7 @@ def test_ctrl_c_stops_the_ranks(backend, tmp_path):
 
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
-        mplearn.run(program, 3, backend=backend)
+        mplearn.run(program, 3, backend=backend, processes=processes)
     assert not any(is_alive(pid) for pid in pids_in(tmp_path) if pid != os.getpid())
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("rank")]
     assert_still_works(backend)

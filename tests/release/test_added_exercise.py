@@ -74,6 +74,7 @@ def test_an_old_notebook_without_labels_is_still_recognised(course, tmp_path):
     assert [n.exercises for n in survey(hand_in(tmp_path / "ada", files)).notebooks] == [OLD]
 
 
+@pytest.mark.full
 def test_a_class_is_graded_on_it_only_if_a_notebook_has_it(course, tmp_path, warm):
     hand_in(tmp_path / "class/ada", {NAME: (course / "exercises" / NAME).read_text()})
     _, said = grade(tmp_path / "class", "--csv", tmp_path / "old.csv", "--lesson", "08")

@@ -17,10 +17,19 @@ def course(tmp_path):
     return unpack("course.zip", tmp_path)
 
 
+def statuses(cli, notebooks):
+    done = cli("check", *notebooks, "--json")
+    return {entry["id"]: entry["status"] for entry in json.loads(done.stdout)["exercises"]}
+
+
+def test_every_third_notebooks_solutions_pass(course, cli):
+    assert set(statuses(cli, files("solutions/", ".ipynb")[1::3]).values()) == {"passed"}
+
+
+@pytest.mark.full
 def test_the_solutions_pass(course, cli):
-    done = cli("check", *files("solutions/", ".ipynb"), "--json")
-    statuses = {entry["id"]: entry["status"] for entry in json.loads(done.stdout)["exercises"]}
-    assert statuses == dict.fromkeys(INTERFACE["exercises"], "passed")
+    expected = dict.fromkeys(INTERFACE["exercises"], "passed")
+    assert statuses(cli, files("solutions/", ".ipynb")) == expected
 
 
 @pytest.mark.parametrize("command", KEYS, ids=lambda command: command.split()[0])

@@ -20,7 +20,15 @@ from mplearn.launch.bytecode import Import, Mentions, mentions
 from mplearn.tracing.locations import is_installed
 
 # The simulator keeps the state of these apart by rank, or they have none.
-_KNOWN = {*sys.stdlib_module_names, "torch", "numpy", "mplearn", "cloudpickle", "typing_extensions"}
+_KNOWN = {
+    *sys.stdlib_module_names,
+    "torch",
+    "numpy",
+    "mplearn",
+    "cloudpickle",
+    "safetensors",
+    "typing_extensions",
+}
 # A function uses these to reach the notebook or the test that it runs in.
 _THE_CALLERS = {"IPython", "ipywidgets", "matplotlib", "tqdm", "pytest", "_pytest"}
 _SPAWNS = {"spawn", "start_processes", "Process"}
