@@ -268,7 +268,9 @@ def train(model, side, fixed):
 
 def ddp_beside_streams(side, fixed):
     layers = nn.Sequential(Branches(side), Branches(side)).cuda()
-    train(DistributedDataParallel(layers), side, fixed)
+    with cuda.stream(cuda.Stream()):  # as Lightning builds it
+        model = DistributedDataParallel(layers)
+    train(model, side, fixed)
 
 
 def fsdp_beside_streams(side, fixed):

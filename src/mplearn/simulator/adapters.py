@@ -17,6 +17,7 @@ from mplearn.parallel import copy_to_group, reduce_from_group
 from mplearn.simulator.cuda_types import CudaTensorType
 from mplearn.simulator.devices import Devices
 from mplearn.simulator.labels import Label, here, label_of, set_label
+from mplearn.simulator.streams import HOST
 from mplearn.torch_internals.function_modes import default_device_in_force
 from mplearn.torch_internals.groups import is_bound, note_bound
 from mplearn.torch_internals.observing import tensors_in
@@ -137,6 +138,8 @@ def ddp(
     parameters: list[Tensor] = list(module.parameters())
     devices.check_placement(kwargs.get("process_group"), "DistributedDataParallel", parameters)
     real(wrapper, module, None, None, *args, **kwargs)
+    # It is commonly built on a side stream, with no wait. Its broadcast counts as finished.
+    devices.streams.wait_stream(HOST, devices.streams.current(devices.current), takes_time=False)
     if (label := label_of(parameters[0])) and label.gpu is not None:
         wrapper.device = torch.device("cuda", label.gpu)
     if device_ids:
