@@ -232,8 +232,8 @@ class _Team(contextlib.ExitStack):
         self.tell_all(messages.WHERE)
         self._listen(_GRACE_SECONDS, until=lambda: bool(self._gone) or self._is_settled())
         if self._gone:  # the other ranks' errors follow from that
-            # gloo aborts on a mismatch between two ranks, which is named once the last has arrived.
-            self._listen(_SILENT_SECONDS, until=lambda: self._gone[0] not in self._waits())
+            self._poll(0)
+            self._network.check_incomplete_calls()  # gloo aborts as soon as two ranks differ
             return self._death(self._gone[0])
         if self._failures:
             if self._options.backend == "sim":  # no simulated rank fails because another did

@@ -76,6 +76,13 @@ class Network:
             member.matched = True
         return calls
 
+    def check_incomplete_calls(self) -> None:
+        """Raise `MismatchError` if the members that have reached a collective already differ."""
+        for events in self.matcher.incomplete():
+            # Uneven shards are compared by their place among all the members.
+            if all(len(e.gives) <= 1 and len(e.takes) <= 1 for e in events):
+                check_agreement(events, self.traces)
+
     def unmatched(self, rank: int, index: int) -> Event | None:
         call = self._unmatched.get((rank, index))
         return call.event if call else None

@@ -34,6 +34,11 @@ class Matcher:
             self._last_missing = turn, tuple(rank for rank in event.group if rank not in arrived)
         return self._last_missing[1]
 
+    def incomplete(self) -> Iterator[list[Event]]:
+        """For each collective that still lacks a member, the calls that it has."""
+        for arrived in self._collectives.values():
+            yield [arrived[rank] for rank in sorted(arrived)]
+
     def unmatched(self) -> Iterator[Event]:
         for arrived in self._collectives.values():
             yield from arrived.values()
