@@ -151,6 +151,7 @@ def expect_one_still(cell):
     assert not re.search("Error displaying|Loading widget", cell.inner_text())
 
 
+@pytest.mark.full
 def test_a_lesson_is_run_saved_reopened_and_updated(page, course, tmp_path, monkeypatch):
     name = "notebooks/00_welcome.ipynb"
     open_file(page, name)

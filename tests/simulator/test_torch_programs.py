@@ -45,9 +45,11 @@ def on_gloo(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_simulator_agrees_with_gloo(name, on_gloo):
+def test_the_simulator_agrees_with_gloo(name, on_gloo, request):
     results, trace = on_gloo[name]
-    for gpus in (False, True):
+    for gpus in (
+        (False, True) if request.config.getoption("--full") else [NAMES.index(name) % 2 == 0]
+    ):
         simulated = mplearn.run(PROGRAMS[name], 4, gpus=gpus, timeout=200)
         torch.testing.assert_close(simulated.results, results, rtol=1e-7, atol=1e-9)
         assert simulated.hazards == []

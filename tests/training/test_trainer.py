@@ -133,6 +133,8 @@ def test_every_pair_alone_for_ten_steps(names, config):
     ids=str,
 )
 def test_everything_at_once_on_16_ranks(degrees, config, request):
+    if config is not LLAMA and not request.config.getoption("--full"):
+        pytest.skip("slow: run it with --full. The two models take turns")
     steps = STEPS if request.config.getoption("--full") else 3
     assert_trains_as_one_device(EVERYTHING | degrees, config, steps)
 
