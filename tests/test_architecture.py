@@ -14,7 +14,7 @@ ROWS = [
     {"viz"},
     {"checking", "planning", "profiling", "training"},
     {"datasets", "launch"},
-    {"simulator"},
+    {"simulator", "watching"},
     {"performance"},
     {"layout"},
     {"models", "tracing"},

@@ -24,6 +24,7 @@ from mplearn.simulator.creation import NewGroup
 from mplearn.simulator.network import PendingCall
 from mplearn.torch_internals.operators import unobserved
 from mplearn.tracing import Event
+from mplearn.tracing.watches import Sighting
 
 _InFlight = tuple[dist.Work, Callable[[], Tensor | None]]  # and how to get the result afterwards
 
@@ -75,6 +76,9 @@ class GlooTransport:
 
     def create(self, group: NewGroup) -> None:
         self._owner.create(group)
+
+    def tell(self, sighting: Sighting) -> None:
+        self._owner.tell(sighting)
 
     def fail(self, error: Error) -> NoReturn:
         self._owner.fail(error)

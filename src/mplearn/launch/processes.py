@@ -51,6 +51,7 @@ from mplearn.tracing.failures import Failure
 from mplearn.tracing.ordering import all_hazards
 from mplearn.tracing.output import LabelledOutput
 from mplearn.tracing.watchdog import Timeouts, Watchdog
+from mplearn.tracing.watches import Sighting
 
 _GRACE_SECONDS = 0.3  # for the message that explains another to arrive
 _SILENT_SECONDS = 1.0
@@ -306,6 +307,8 @@ class _Team(contextlib.ExitStack):
             case Blocked(index, answers):
                 if answers == self._answers[rank] or self._options.backend != "sim":
                     self._blocked[rank] = index
+            case Sighting():
+                self._network.see(message)
             case NewGroup():
                 self._start(self._everyone)
                 self._network.creations.note(message)

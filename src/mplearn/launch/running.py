@@ -43,6 +43,7 @@ def run(
     share_gpu: bool = False,
     trace: bool = True,
     processes: bool | None = None,
+    watch: bool = True,
 ) -> Run:
     """Call `fn(*args)` on `world_size` ranks, each with the default process group ready.
 
@@ -60,6 +61,7 @@ def run(
     trace: False is for timing real ranks, and for long runs. Hangs then get no diagnosis.
     processes: whether each simulated rank is a process or a thread. By default it is a process if
         the function uses an installed package, or anything else that threads would share.
+    watch: look for hazards in optimizer steps, data and files too, if the ranks are simulated.
 
     Raises `DeadlockError`, `MismatchError` or `RankError` if the run fails.
     """
@@ -78,7 +80,7 @@ def run(
 
     pickled = PickledCall(fn, args)
     survey = Survey.of_objects([fn, *pickled.code], folders)
-    options = _fitted(options, survey, processes)
+    options = _watched(_fitted(options, survey, processes), watch)
     if options.backend == "sim" and options.processes and survey.packages and survey.installed:
         _remark_once(
             f"the function {survey.reason}, so each rank is a process that imports it anew. What "
@@ -110,6 +112,7 @@ def run_script(
     ignore: Sequence[str] = (),
     module: bool = False,
     processes: bool | None = None,
+    watch: bool = True,
 ) -> Run:
     """Run a script that was written for torchrun, and which calls `init_process_group` itself.
 
@@ -136,7 +139,7 @@ def run_script(
 
     program = execute_module if module else execute_script
     pickled = PickledCall(program, (os.fspath(script), list(map(str, args))))
-    return execute(pickled, options)._judged(strict, ignore)
+    return execute(pickled, _watched(options, watch))._judged(strict, ignore)
 
 
 def _cluster(world_size: int, nodes: int, gpus: bool | int, backend: str) -> Cluster:
@@ -188,6 +191,12 @@ def _fitted(options: RunOptions, survey: Survey, processes: bool | None) -> RunO
         counts_memory=survey.may_ask_for_memory,
         finds_races=survey.may_make_streams,
     )
+
+
+def _watched(options: RunOptions, watch: bool) -> RunOptions:
+    from mplearn.watching.standard import standard_watches
+
+    return replace(options, watches=standard_watches()) if watch else options
 
 
 def _needs_processes(asked: bool | None, survey: Survey, options: RunOptions) -> bool:

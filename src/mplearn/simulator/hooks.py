@@ -65,3 +65,5 @@ def rank_hooks(
     if options.cluster.gpus:
         yield function_modes.in_pack_hooks(during_backward, lambda file: owner_of(file) == "user")
         yield simulated_cuda(devices)
+    for watch in options.watches:
+        yield from watch.hooks(current)

@@ -21,6 +21,7 @@ from mplearn.tracing.events import Event
 from mplearn.tracing.hazard_kinds import GLOO
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.matching import Matcher
+from mplearn.tracing.watches import Sighting
 
 
 @dataclass(eq=False)
@@ -54,6 +55,7 @@ class Network:
         self.matcher = Matcher()
         self.creations = GroupCreations(options.cluster, options.spawned)
         self._options = options
+        self._monitors = [watch.monitor(len(self.traces)) for watch in options.watches]
         self._unmatched: dict[tuple[int, int], PendingCall] = {}
 
     def post(self, call: PendingCall) -> list[PendingCall]:
@@ -62,10 +64,14 @@ class Network:
         if self._options.trace and event.kind != "new_group":
             self.traces[event.rank].append(event)
         self._unmatched[event.rank, event.index] = call
+        for monitor in self._monitors:
+            monitor.posted(event)
         events = self.matcher.post(event)
         if events is None:
             return []
         check_agreement(events, self.traces)
+        for monitor in self._monitors:
+            monitor.matched(events)
         calls = [self._unmatched.pop((event.rank, event.index)) for event in events]
         if self._options.backend == "sim":  # a real backend moves the data itself
             for member, result in zip(calls, delivery.results(events, [c.payload for c in calls])):
@@ -75,6 +81,10 @@ class Network:
         for member in calls:
             member.matched = True
         return calls
+
+    def see(self, sighting: Sighting) -> None:
+        for monitor in self._monitors:
+            monitor.seen(sighting)
 
     def check_incomplete_calls(self) -> None:
         """Raise `MismatchError` if the members that have reached a collective already differ."""
@@ -116,6 +126,8 @@ class Network:
                     event, "never_waited", message, fails_on, fix, () if is_race else GLOO
                 )
         yield from self.creations.hazards()
+        for monitor in self._monitors:
+            yield from monitor.hazards()
 
     def close(self) -> None:
         """Let go of the ranks' tensors and groups now, rather than at some later collection."""

@@ -1,10 +1,16 @@
 """What a run is given besides its program, on every backend."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from mplearn.layout import Cluster
 from mplearn.tracing.watchdog import Timeouts
+
+if TYPE_CHECKING:
+    from mplearn.tracing.watches import Watch
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class RunOptions:
     may_share: bool = False  # threads may meet state that is not kept apart by rank
     may_spawn: bool = False  # the program may turn out to be the parent of its ranks
     spawned: bool = False  # these are the ranks that it has started
+    watches: Sequence[Watch] = ()  # what is followed on simulated ranks, besides their calls
     trace: bool = True  # whether the calls are kept, which slows real ranks and takes memory
     counts_memory: bool = (
         False  # simulated GPUs count memory from the start, not the first question

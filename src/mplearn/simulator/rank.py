@@ -30,6 +30,7 @@ from mplearn.tracing.events import Event
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import nearest_line
 from mplearn.tracing.recorder import Recorder
+from mplearn.tracing.watches import Sighting
 
 _this_thread = threading.local()
 
@@ -51,6 +52,8 @@ class Transport(Protocol):
         """Give the call a chance to get its result."""
 
     def create(self, group: NewGroup) -> None: ...
+
+    def tell(self, sighting: Sighting) -> None: ...
 
     def fail(self, error: Error) -> NoReturn: ...
 
@@ -121,6 +124,9 @@ class SimulatedRank:
             meeting = PendingCall(group.event)
             self.transport.post(meeting)
             self.transport.wait(meeting)
+
+    def tell(self, sighting: Sighting) -> None:
+        self.transport.tell(sighting)
 
     def start(self, requests: list[Request]) -> Handle:
         with self._starting, unobserved():

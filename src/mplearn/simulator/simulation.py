@@ -25,6 +25,7 @@ from mplearn.simulator.sharing import sharing_noticed
 from mplearn.torch_internals import gpu_paths, groups, meshes
 from mplearn.torch_internals.operators import intercept
 from mplearn.tracing import Hazard, Trace
+from mplearn.tracing.watches import Sighting
 
 _one_at_a_time = threading.Lock()  # a simulation swaps state that belongs to the whole process
 
@@ -100,6 +101,9 @@ class _Simulation:
 
     def create(self, group: NewGroup) -> None:
         self._ask_network(self._network.creations.note, group)
+
+    def tell(self, sighting: Sighting) -> None:
+        self._ask_network(self._network.see, sighting)
 
     def fail(self, error: Error) -> NoReturn:
         self._scheduler.fail(error)

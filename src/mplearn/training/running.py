@@ -84,6 +84,7 @@ def start(
                     None,
                     share_gpu=share_gpu,
                     trace=trace,
+                    watch=False,
                 )
         except RankError as error:
             if error.exception in ("Error", "UsageError"):  # ours, and complete without its stack

@@ -83,6 +83,7 @@ class Setting:
             seed=self.seed,
             share_gpu=self.share_gpu,
             processes=False if self.strict else None,  # an exercise's check looks into its ranks
+            watch=False,  # the reference says more
         )
 
 
