@@ -1,8 +1,8 @@
-"""Run a program whose ranks are processes, and say what went wrong if it fails.
+"""Start the processes of a run, pass their calls to the network, and end them.
 
 Workers report every call, so the owner can match calls just as among threads. For the simulator it
 also moves the data. For a real backend that names a mismatch before gloo aborts on it, and most
-deadlocks long before any timeout.
+deadlocks long before any timeout (`hangs.py`).
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from mplearn.launch.backends import (
     why_not_nccl,
 )
 from mplearn.launch.children import Child, end_all, listen
+from mplearn.launch.hangs import GRACE_SECONDS, HangJudge
 from mplearn.launch.messages import (
     Blocked,
     Matched,
@@ -46,15 +47,12 @@ from mplearn.simulator.options import RunOptions
 from mplearn.simulator.simulation import RawRun
 from mplearn.torch_internals.operators import unobserved
 from mplearn.tracing import Trace
-from mplearn.tracing.diagnosis import Wait, wait_table
 from mplearn.tracing.failures import Failure
 from mplearn.tracing.ordering import all_hazards
 from mplearn.tracing.output import LabelledOutput
 from mplearn.tracing.watchdog import Timeouts, Watchdog
 from mplearn.tracing.watches import Sighting
 
-_GRACE_SECONDS = 0.3  # for the message that explains another to arrive
-_SILENT_SECONDS = 1.0
 _SHUTDOWN_SECONDS = 10.0
 _RUNS_ON_RANKS = re.compile(
     r"mplearn\.(launch|parallel|models|training|checking|course\.exercises)"
@@ -116,15 +114,10 @@ class _Team(contextlib.ExitStack):
         self._members = self._everyone  # only the leaders, once they prove to be parents
         self._children: dict[int, Child] = {}
         self._outputs: list[LabelledOutput] = []
-        self._answers = [0 for _ in programs]
-        self._blocked: dict[int, int] = {}  # the call that each rank says it waits for
-        self._have_threads: set[int] = (
-            set()
-        )  # so that a blocking call does not stop all of the rank
         self._returned: dict[int, Returned] = {}
+        self._hangs = HangJudge(self._network, watchdog, self._returned, options.backend == "sim")
         self._spawns: dict[int, Spawn] = {}
         self._failures: list[Failure] = []
-        self._positions: dict[int, Position] = {}
         self._gone: list[int] = []
         self._starting = set(self._everyone)
         self._folder = self.enter_context(tempfile.TemporaryDirectory(prefix="mplearn-"))
@@ -194,44 +187,13 @@ class _Team(contextlib.ExitStack):
             self._parents._poll(0)
             if self._parents._failures or self._parents._gone:
                 raise self._parents._explain()
-        return (
-            bool(self._failures or self._gone) or self._watchdog.has_expired() or self._is_stuck()
-        )
-
-    def _is_stuck(self) -> bool:
-        """Whether the calls so far show that the run cannot finish."""
-        if self._options.backend == "sim":
-            is_quiet = len(self._blocked) + len(self._returned) >= len(self._members)
-            return is_quiet and len(self._waits()) + len(self._returned) == len(self._members)
-        # A real backend lets some calls return before their partners arrive.
-        if self._watchdog.silence() < _SILENT_SECONDS:
-            return False
-        waits = self._waits()
-        blocked = [
-            w
-            for rank, w in waits.items()
-            if (w.event.blocking and rank not in self._have_threads) or rank in self._blocked
-        ]
-        return len(blocked) + len(self._returned) == len(self._members) or any(
-            not self._returned.keys().isdisjoint(wait.needs)
-            for wait in blocked
-            if wait.event.peer is not None or not wait.event.is_transfer
-        )
-
-    def _waits(self, may_guess: bool = False) -> dict[int, Wait]:
-        """The call that each unfinished rank waits for. A guess is its oldest with no match."""
-        matcher, awaited = self._network.matcher, {}
-        if self._options.backend != "sim" or may_guess:
-            awaited = {e.rank: e for e in sorted(matcher.unmatched(), key=lambda e: -e.index)}
-        for rank, index in self._blocked.items():
-            if event := self._network.unmatched(rank, index):
-                awaited[rank] = event
-        unfinished = sorted(awaited.keys() - self._returned.keys())
-        return {rank: Wait(awaited[rank], matcher.missing(awaited[rank])) for rank in unfinished}
+        if self._failures or self._gone or self._watchdog.has_expired():
+            return True
+        return self._hangs.is_stuck(len(self._members))
 
     def _explain(self) -> Error:
         self.tell_all(messages.WHERE)
-        self._listen(_GRACE_SECONDS, until=lambda: bool(self._gone) or self._is_settled())
+        self._listen(GRACE_SECONDS, until=lambda: bool(self._gone) or self._is_settled())
         if self._gone:  # the other ranks' errors follow from that
             self._poll(0)
             self._network.check_incomplete_calls()  # gloo aborts as soon as two ranks differ
@@ -240,24 +202,12 @@ class _Team(contextlib.ExitStack):
             if self._options.backend == "sim":  # no simulated rank fails because another did
                 self._failures.sort(key=lambda failure: failure.rank)
             return self._failures[0].as_error()
-        waits = self._waits(may_guess=not self._is_stuck())
-        busy = [r for r in self._children if r not in self._returned and r not in waits]
-        if not self._is_stuck() and (
-            busy or not waits or self._watchdog.silence() < _GRACE_SECONDS
-        ):
-            rank = min(busy or [0], key=self._is_in_communication)
-            stack = self._positions[rank].stack if rank in self._positions else ()
-            others = f"Meanwhile:\n{wait_table(list(waits.values()))}" if waits else ""
-            return self._watchdog.overrun(rank, stack, others)
-        return self._network.deadlock([wait.event for wait in waits.values()], self._returned)
+        return self._hangs.explain(self._children, len(self._members))
 
     def _is_settled(self) -> bool:
         """Whether no simulated rank has anything more to say."""
-        quiet = {*self._returned, *self._waits(), *(failure.rank for failure in self._failures)}
+        quiet = {*self._returned, *self._hangs.waits(), *(each.rank for each in self._failures)}
         return self._options.backend == "sim" and len(quiet) == len(self._children)
-
-    def _is_in_communication(self, rank: int) -> bool:
-        return rank in self._positions and self._positions[rank].in_communication
 
     def _death(self, rank: int) -> RankError:
         ending = self._children[rank].ending()
@@ -292,21 +242,16 @@ class _Team(contextlib.ExitStack):
 
     def _note(self, rank: int, message: object) -> None:
         match message:
-            case Posted(event, payload, is_alone):
-                (self._have_threads.discard if is_alone else self._have_threads.add)(rank)
+            case Posted(event, payload):
+                self._hangs.note(rank, message)
                 self._watchdog.note_progress()
-                self._blocked.pop(rank, None)
-                if (
-                    event.index > 0
-                ):  # a script has started CUDA and NCCL once it is past its first call
+                if event.index > 0:  # past its first call, a script has started CUDA and NCCL
                     self._note_started(rank)
                 with unobserved():
-                    self._answer(
-                        self._network.post(PendingCall(event, [t.open() for t in payload]))
-                    )
-            case Blocked(index, answers):
-                if answers == self._answers[rank] or self._options.backend != "sim":
-                    self._blocked[rank] = index
+                    call = PendingCall(event, [tensor.open() for tensor in payload])
+                    self._answer(self._network.post(call))
+            case Blocked() | Position():
+                self._hangs.note(rank, message)
             case Sighting():
                 self._network.see(message)
             case NewGroup():
@@ -329,21 +274,17 @@ class _Team(contextlib.ExitStack):
                 self._children[rank].tell(self._ask_keyboard(text))
             case Failure():
                 self._failures.append(message)
-            case Position():
-                self._positions[rank] = message
             case Error():
                 raise message
 
     def _answer(self, calls: list[PendingCall]) -> None:
         for call in calls:
             event = call.event
-            if self._options.backend == "sim" or event.kind == "new_group":
+            is_answered = self._options.backend == "sim" or event.kind == "new_group"
+            if is_answered:
                 result = None if call.result is None else PackedTensor.of(call.result)
                 self._children[event.rank].tell(Matched(event.index, result, call.source))
-                self._answers[event.rank] += 1
-                self._blocked.pop(event.rank, None)
-            elif self._blocked.get(event.rank) == event.index:
-                del self._blocked[event.rank]
+            self._hangs.note_match(event, is_answered)
 
     def _note_started(self, rank: int) -> None:
         self._starting.discard(rank)
