@@ -10,6 +10,7 @@ from mplearn.performance.hardware import resolve
 
 # Whatever follows the script's name belongs to the script.
 SETTINGS = {"allow_interspersed_args": False}
+_RECENT_CALLS = 1000  # for each rank
 
 
 def run(
@@ -73,6 +74,7 @@ def run(
     ):
         raise UsageError(f"--perfetto needs a .json file in a folder that exists, not {perfetto}.")
     target = resolve(hardware or "a100")
+    measure = measure or bool(hardware or perfetto)
     done = run_script(
         script,
         ranks,
@@ -82,12 +84,13 @@ def run(
         stall=stall or None,
         nodes=nodes,
         gpus=True if gpus is None else gpus,
-        measure=measure or bool(hardware or perfetto),
+        measure=measure,
         seed=seed,
         share_gpu=share_gpu,
         ignore=ignore or (),
         module=module,
         processes=processes,
+        recent_calls=None if measure else _RECENT_CALLS,
     )
     # On stderr, so that stdout is the script's alone.
     for hazard in done.hazards:

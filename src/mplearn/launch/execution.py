@@ -3,6 +3,7 @@
 import functools
 import re
 import unittest
+from dataclasses import replace
 
 import torch
 
@@ -16,7 +17,7 @@ from mplearn.simulator.options import RunOptions
 from mplearn.simulator.rank import is_simulated
 from mplearn.simulator.simulation import RawRun, simulate
 from mplearn.torch_internals import versions
-from mplearn.tracing.ordering import all_hazards
+from mplearn.tracing.hazards import merge
 from mplearn.tracing.watchdog import Timeouts
 
 _SKIP = re.compile(r"^(?:Skipped|unittest\.case\.SkipTest): (.*)", re.MULTILINE)
@@ -24,18 +25,21 @@ _SKIP = re.compile(r"^(?:Skipped|unittest\.case\.SkipTest): (.*)", re.MULTILINE)
 
 def execute(pickled: serialization.PickledCall, options: RunOptions) -> Run:
     try:
-        results, trace, hazards, usage = _outcome(pickled.data, options)
+        results, trace, hazards, usage, forgotten = _outcome(pickled.data, options)
     except RankError as error:
         if error.exception in ("Skipped", "SkipTest"):  # pytest and unittest both honour this
             raise unittest.SkipTest(*_SKIP.findall(error.traceback)[-1:]) from None
         raise
+    if not options.own_group:  # a function must work on both backends
+        hazards = [replace(hazard, asked=None) for hazard in hazards]
     return Run(
         [pickled.open_result(result) for result in results],
         trace,
-        all_hazards(hazards, trace, as_asked=options.own_group),
+        merge(hazards),
         options.backend,
         options.cluster.nodes,
         usage or None,
+        forgotten=forgotten,
     )
 
 
@@ -61,7 +65,7 @@ def _check_simulator() -> None:
 @functools.cache
 def _simulators_problem() -> str:
     try:
-        results, _, hazards, _ = simulate(try_calls, RunOptions(Cluster(3), Timeouts(60)))
+        results, _, hazards, *_ = simulate(try_calls, RunOptions(Cluster(3), Timeouts(60)))
     except Exception as error:
         return f"{type(error).__name__}: {str(error).strip().splitlines()[-1:]}"
     return " ".join([*wrong_values(results), *(hazard.message for hazard in hazards)])

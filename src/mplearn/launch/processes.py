@@ -48,7 +48,6 @@ from mplearn.simulator.simulation import RawRun
 from mplearn.torch_internals.operators import unobserved
 from mplearn.tracing import Trace
 from mplearn.tracing.failures import Failure
-from mplearn.tracing.ordering import all_hazards
 from mplearn.tracing.output import LabelledOutput
 from mplearn.tracing.watchdog import Timeouts, Watchdog
 from mplearn.tracing.watches import Sighting
@@ -75,7 +74,6 @@ def run_on_processes(pickled: bytes, options: RunOptions) -> RawRun:
     if not spawned:
         return outcome
     hazards = [hazard for each in (outcome, *spawned) for hazard in each.hazards]
-    hazards += [hazard for each in spawned[:-1] for hazard in all_hazards([], each.trace, True)]
     return spawned[-1]._replace(hazards=hazards)
 
 
@@ -140,11 +138,12 @@ class _Team(contextlib.ExitStack):
         hazards = [hazard for end in ends for hazard in end.hazards]
         if self._options.backend == "sim" or self._options.cluster.gpus:
             hazards += self._network.hazards([end.leftovers for end in ends])
-        trace = Trace(self._network.traces)
+        hazards += self._network.trace_hazards()
+        trace, forgotten = Trace(self._network.traces), self._network.traces.forgotten
         self.tell_all(messages.FINISH)
         self._listen(_SHUTDOWN_SECONDS, until=lambda: len(self._gone) == len(ends))
         usage = [end.usage for end in ends if end.usage]
-        return RawRun([end.result for end in ends], trace, hazards, usage)
+        return RawRun([end.result for end in ends], trace, hazards, usage, forgotten)
 
     def tell_all(self, request: str) -> None:
         for child in self._children.values():

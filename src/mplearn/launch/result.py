@@ -26,6 +26,7 @@ class Run:
     nodes: int = 1  # the ranks lie on them in equal blocks
     usage: list[Usage] | None = None  # by rank, with `measure=True`
     ignored: int = 0  # how many hazards `ignore=` left out
+    forgotten: int = 0  # how many calls `recent_calls=` left out of the trace
 
     @property
     def world_size(self) -> int:
@@ -44,7 +45,7 @@ class Run:
         return predict(self.trace, self.usage, resolve(hardware), self.nodes)
 
     def summary(self) -> str:
-        calls = sum(map(len, self.trace))
+        calls = self.forgotten + sum(map(len, self.trace))
         real = [hazard for hazard in self.hazards if not hazard._is_only_a_note]
         hazards = count(len(real), "hazard") if real else "no hazards"
         if on_nccl := sum(not hazard.applies for hazard in real):

@@ -44,6 +44,7 @@ def run(
     trace: bool = True,
     processes: bool | None = None,
     watch: bool = True,
+    recent_calls: int | None = None,
 ) -> Run:
     """Call `fn(*args)` on `world_size` ranks, each with the default process group ready.
 
@@ -62,6 +63,8 @@ def run(
     processes: whether each simulated rank is a process or a thread. By default it is a process if
         the function uses an installed package, or anything else that threads would share.
     watch: look for hazards in optimizer steps, data and files too, if the ranks are simulated.
+    recent_calls: keep only each rank's last calls in `Run.trace`: between so many and twice as
+        many. Memory then stays flat over a long run, and the hazards are the same.
 
     Raises `DeadlockError`, `MismatchError` or `RankError` if the run fails.
     """
@@ -72,7 +75,7 @@ def run(
     cluster = _cluster(world_size, nodes, gpus, backend)
     limits, folders = Timeouts(timeout), _folders(fn)
     options = RunOptions(cluster, limits, backend, seed, measure, share_gpu, folders, trace=trace)
-    options = _checked(options)
+    options = _checked(replace(options, recent_calls=recent_calls))
 
     from mplearn.launch.execution import execute  # only now, since torch takes seconds to import
     from mplearn.launch.serialization import PickledCall
@@ -113,6 +116,7 @@ def run_script(
     module: bool = False,
     processes: bool | None = None,
     watch: bool = True,
+    recent_calls: int | None = None,
 ) -> Run:
     """Run a script that was written for torchrun, and which calls `init_process_group` itself.
 
@@ -131,6 +135,7 @@ def run_script(
     options = RunOptions(
         cluster, limits, backend, seed, measure, share_gpu, folders, own_group=True
     )
+    options = replace(options, recent_calls=recent_calls)
     survey = Survey.of_script(os.fspath(script), module, folders)
     options = _fitted(replace(_checked(options), may_spawn=survey.may_spawn), survey, processes)
 
@@ -168,6 +173,11 @@ def _checked(options: RunOptions) -> RunOptions:
         raise UsageError("Only the simulator measures FLOPs and memory. Use the backend sim.")
     if measure and not options.trace:
         raise UsageError("A measured run needs its trace. Leave out trace=False.")
+    if (recent := options.recent_calls) is not None:
+        if not isinstance(recent, int) or recent < 1:
+            raise UsageError(f"recent_calls must be None or a whole number from 1, not {recent!r}.")
+        if measure:
+            raise UsageError("A measured run needs its whole trace. Leave out recent_calls.")
     if cluster.nodes > 1 and backend == "nccl":
         raise UsageError(
             "One machine's GPUs cannot pretend to be on several nodes. Use sim or gloo."

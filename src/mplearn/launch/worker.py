@@ -42,8 +42,8 @@ from mplearn.torch_internals.groups import SimulatedGroup, meeting_in
 from mplearn.torch_internals.operators import Request, intercept
 from mplearn.torch_internals.patching import patched
 from mplearn.torch_internals.timeouts import default_timeout
-from mplearn.tracing import Hazard
 from mplearn.tracing.failures import Failure
+from mplearn.tracing.hazards import HazardLog
 from mplearn.tracing.recorder import Recorder
 
 
@@ -76,14 +76,14 @@ class _RankProcess:
         options = task.options
         self._task, self._options, self._owner = task, options, owner
         self._process, self._worlds = os.getpid(), itertools.count()
-        self._hazards: list[Hazard] = []
+        self._hazards = HazardLog()
         self._simulated: SimulatedRank | None = None
         if options.backend == "sim" or options.cluster.gpus:
             transport = owner if options.backend == "sim" else GlooTransport(owner)
-            self._simulated = SimulatedRank(task.rank, options, transport, self._hazards.append)
+            self._simulated = SimulatedRank(task.rank, options, transport, self._hazards.add)
         self._recorder = self._simulated.recorder if self._simulated else Recorder(task.rank)
         self._recording = threading.Lock()
-        self._parent = Parent(owner, options, self._hazards.append)
+        self._parent = Parent(owner, options, self._hazards.add)
 
     def run(self, hooks: contextlib.ExitStack) -> Returned:
         self._prepare()
@@ -110,7 +110,7 @@ class _RankProcess:
         rank = self._simulated
         leftovers = rank.leftovers() if rank else Leftovers([], [])
         usage = rank.meter.usage() if rank and rank.meter else None
-        return Returned(result, self._hazards, leftovers, usage)
+        return Returned(result, list(self._hazards), leftovers, usage)
 
     def _exit(self, real: Callable[[int], NoReturn], status: int) -> NoReturn:
         if status == 0 and os.getpid() == self._process:  # a success, and no crash

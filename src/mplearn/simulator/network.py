@@ -19,8 +19,11 @@ from mplearn.tracing.agreement import check_agreement
 from mplearn.tracing.diagnosis import Wait, deadlock, wait_table
 from mplearn.tracing.events import Event
 from mplearn.tracing.hazard_kinds import GLOO
-from mplearn.tracing.hazards import Hazard
+from mplearn.tracing.hazards import Hazard, HazardLog
+from mplearn.tracing.history import Histories
 from mplearn.tracing.matching import Matcher
+from mplearn.tracing.ordering import OrderCheck
+from mplearn.tracing.strides import check_strides
 from mplearn.tracing.watches import Sighting
 
 
@@ -51,18 +54,20 @@ class Leftovers(NamedTuple):
 
 class Network:
     def __init__(self, options: RunOptions) -> None:
-        self.traces: list[list[Event]] = [[] for _ in range(options.cluster.world_size)]
+        self.traces = Histories(options.cluster.world_size)
         self.matcher = Matcher()
         self.creations = GroupCreations(options.cluster, options.spawned)
         self._options = options
         self._monitors = [watch.monitor(len(self.traces)) for watch in options.watches]
         self._unmatched: dict[tuple[int, int], PendingCall] = {}
+        self._order, self._stride_hazards = OrderCheck(as_asked=options.own_group), HazardLog()
 
     def post(self, call: PendingCall) -> list[PendingCall]:
         """Returns the calls that this one completes, with their results. Raises `MismatchError`."""
         event = call.event
-        if self._options.trace and event.kind != "new_group":
-            self.traces[event.rank].append(event)
+        is_traced = self._options.trace and event.kind != "new_group"
+        if is_traced:
+            self._keep(event)
         self._unmatched[event.rank, event.index] = call
         for monitor in self._monitors:
             monitor.posted(event)
@@ -70,6 +75,10 @@ class Network:
         if events is None:
             return []
         check_agreement(events, self.traces)
+        if is_traced:
+            self._order.matched(events)
+            for hazard in check_strides(events):
+                self._stride_hazards.add(hazard)
         for monitor in self._monitors:
             monitor.matched(events)
         calls = [self._unmatched.pop((event.rank, event.index)) for event in events]
@@ -129,6 +138,19 @@ class Network:
         for monitor in self._monitors:
             yield from monitor.hazards()
 
+    def trace_hazards(self) -> list[Hazard]:
+        """Those that need only the calls, and so are found on real backends too."""
+        by_rank = sorted(self._stride_hazards, key=lambda hazard: hazard.ranks)
+        return [*by_rank, *self._order.hazards()]
+
     def close(self) -> None:
         """Let go of the ranks' tensors and groups now, rather than at some later collection."""
         self._unmatched.clear()
+
+    def _keep(self, event: Event) -> None:
+        calls, recent = self.traces[event.rank], self._options.recent_calls
+        if recent and len(calls) >= 2 * recent:
+            self.traces.forget(keep=recent)
+            self._order.catch_up()
+        calls.append(event)
+        self._order.posted(event)

@@ -29,6 +29,7 @@ class RunOptions:
     spawned: bool = False  # these are the ranks that it has started
     watches: Sequence[Watch] = ()  # what is followed on simulated ranks, besides their calls
     trace: bool = True  # whether the calls are kept, which slows real ranks and takes memory
+    recent_calls: int | None = None  # how many of each rank's calls to keep at least, if not all
     counts_memory: bool = (
         False  # simulated GPUs count memory from the start, not the first question
     )

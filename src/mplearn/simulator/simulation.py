@@ -25,6 +25,7 @@ from mplearn.simulator.sharing import sharing_noticed
 from mplearn.torch_internals import gpu_paths, groups, meshes
 from mplearn.torch_internals.operators import intercept
 from mplearn.tracing import Hazard, Trace
+from mplearn.tracing.hazards import HazardLog
 from mplearn.tracing.watches import Sighting
 
 _one_at_a_time = threading.Lock()  # a simulation swaps state that belongs to the whole process
@@ -35,6 +36,7 @@ class RawRun(NamedTuple):
     trace: Trace
     hazards: list[Hazard]
     usage: list[Usage]  # empty unless the run is measured
+    forgotten: int  # how many calls are no longer in the trace
 
 
 def simulate(program: Callable[[], Any], options: RunOptions) -> RawRun:
@@ -58,8 +60,8 @@ class _Simulation:
         size = options.cluster.world_size
         self._program, self._options = program, options
         self._results: dict[int, Any] = {}
-        self._hazards: list[Hazard] = []
-        self._ranks = [SimulatedRank(n, options, self, self._hazards.append) for n in range(size)]
+        self._hazards = HazardLog()
+        self._ranks = [SimulatedRank(n, options, self, self._hazards.add) for n in range(size)]
         self._scheduler = Scheduler(size, self._be_rank, isolation.switch, self._deadlock)
         self._network = Network(options)
         self._waiting: dict[int, PendingCall] = {}
@@ -72,11 +74,13 @@ class _Simulation:
             for hook in self._hooks():
                 stack.enter_context(hook)
             self._scheduler.run(self._options.limits, interrupted)
+            at_the_end = self._network.hazards([rank.leftovers() for rank in self._ranks])
             return RawRun(
                 [self._results.pop(rank) for rank in sorted(self._results)],
                 Trace(self._network.traces),
-                [*self._hazards, *self._network.hazards([r.leftovers() for r in self._ranks])],
+                [*self._hazards, *at_the_end, *self._network.trace_hazards()],
                 [rank.meter.usage() for rank in self._ranks if rank.meter],
+                self._network.traces.forgotten,
             )
 
     def post(self, call: PendingCall) -> None:

@@ -7,10 +7,11 @@ import operator
 from collections.abc import Sequence
 
 from mplearn.errors import MismatchError
-from mplearn.tracing.diagnosis import Histories, call_rows, describe_skip
+from mplearn.tracing.diagnosis import call_rows, describe_skip
 from mplearn.tracing.events import Event, Shape
 from mplearn.tracing.hang_fixes import SAME_COLLECTIVES
 from mplearn.tracing.hang_summary import summarize_hang
+from mplearn.tracing.history import Histories
 from mplearn.tracing.strides import check_strides
 from mplearn.wording import format_tensor, paragraph, table
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,14 +16,12 @@ from mplearn.tracing.hang_fixes import (
     fix_for_missing_call,
 )
 from mplearn.tracing.hang_summary import HangSummary, summarize_hang
+from mplearn.tracing.history import MOST_COMPARED, Histories, Stacks, is_ahead
 from mplearn.tracing.locations import Location
 from mplearn.wording import count, format_group, format_ranks, paragraph, table
 
-Histories = Sequence[Sequence[Event]]  # each rank's events so far
-
 _LISTED_ONE_BY_ONE = 4
 _SHOWN_ROWS = 12
-_LOOK_AHEAD = 64  # how many calls one rank may have skipped, for `describe_skip` to notice
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def deadlock(waits: Sequence[Wait], returned: Collection[int], traces: Histories
 def summarize_waits(
     title: str,
     waits: Sequence[Wait],
-    traces: Histories,
+    traces: Sequence[Sequence[Event]],
     returned: Collection[int],
     cycle: Sequence[int],
 ) -> HangSummary:
@@ -145,7 +144,7 @@ def _surplus_send_fix(waits: Sequence[Wait], returned: Collection[int], traces: 
     stuck = {wait.event.rank: wait.event for wait in waits if wait.event.kind == "send"}
 
     def sent(rank: int, peer: int | None) -> int:
-        return sum(e.kind == "send" and e.peer == peer for e in traces[rank])
+        return traces.started(rank, "send", peer)
 
     for send in stuck.values():
         facing = stuck.get(send.peer) if send.peer is not None else None
@@ -169,16 +168,16 @@ def _finished_after(
     rank: int, returned: Collection[int], traces: Histories
 ) -> Iterator[tuple[int, int]]:
     """The returned ranks down the chain that `rank` feeds, with their receives from upstream."""
-    feeders = [next((e for e in events if e.is_transfer), None) for events in traces]
+    feeders = map(traces.first_transfer, range(len(traces)))
     fed_by = {e.peer: e.rank for e in feeders if e and e.kind == "recv"}
     while (after := fed_by.pop(rank, None)) is not None:
         if after in returned:
-            yield after, sum(e.kind == "recv" and e.peer == rank for e in traces[after])
+            yield after, traces.started(after, "recv", rank)
         rank = after
 
 
-def _collectives(event: Event, rank: int, traces: Histories) -> list[Event]:
-    return [e for e in traces[rank] if not e.is_transfer and e.group_key == event.group_key]
+def _collectives(event: Event, rank: int, traces: Histories) -> int:
+    return traces.started(rank, "collective", group=event.group_key)
 
 
 def _tally(wait: Wait, traces: Histories) -> str:
@@ -188,20 +187,16 @@ def _tally(wait: Wait, traces: Histories) -> str:
         return ""
     other = wait.needs[0]
     if event.is_transfer:
-
-        def transfers(rank: int, kind: str, peer: int) -> int:
-            alike = (e for e in traces[rank] if e.group_key == event.group_key)
-            return sum(e.kind == kind and e.peer == peer for e in alike)
-
         sender, receiver = (event.rank, other) if event.kind == "send" else (other, event.rank)
-        sends, receives = transfers(sender, "send", receiver), transfers(receiver, "recv", sender)
+        sends = traces.started(sender, "send", receiver, event.group_key)
+        receives = traces.started(receiver, "recv", sender, event.group_key)
         if min(sends, receives) == 0 or sends == receives:
             return ""
         return (
             f"Rank {sender} has started {count(sends, 'send')} to rank {receiver}, and "
             f"rank {receiver} has started {count(receives, 'receive')} from rank {sender}."
         )
-    mine, theirs = (len(_collectives(event, rank, traces)) for rank in (event.rank, other))
+    mine, theirs = (_collectives(event, rank, traces) for rank in (event.rank, other))
     if theirs == 0:
         return ""
     return (
@@ -218,23 +213,26 @@ def describe_skip(event: Event, traces: Histories) -> str:
     """
     if event.is_transfer:
         return ""
-    by_history: dict[tuple[tuple[Location, ...], ...], list[int]] = defaultdict(list)
+    first_turn, collectives = traces.collectives(event.group_key)
+    by_history: dict[Stacks, list[int]] = defaultdict(list)
     for rank in event.group:
-        by_history[tuple(e.stack for e in _collectives(event, rank, traces))].append(rank)
-    histories = list(by_history)[:_SHOWN_ROWS]
+        by_history[tuple(e.stack for e in collectives[rank])].append(rank)
+    histories = list(by_history)[:MOST_COMPARED]
+    # In a loop either side could be the one ahead. Suspect the one with fewer calls or ranks.
+    histories.sort(
+        key=lambda h: (_collectives(event, by_history[h][0], traces), len(by_history[h]))
+    )
     for turn in range(max(map(len, histories))):
         arrived = [history for history in histories if len(history) > turn]
-        # In a loop either side could be the one ahead. Suspect the one with fewer calls or ranks.
-        arrived.sort(key=lambda history: (len(history), len(by_history[history])))
-        for ahead, behind in ((a, b) for a in arrived for b in arrived if a[turn] != b[turn]):
-            if ahead[turn] in behind[turn + 1 : turn + _LOOK_AHEAD]:
+        for ahead, behind in itertools.permutations(arrived, 2):
+            if is_ahead(ahead, behind, turn):
                 skipped, instead = _first_difference(behind[turn], ahead[turn])
                 rows = [
                     (format_ranks(by_history[behind]), skipped.with_source()),
                     (format_ranks(by_history[ahead]), instead.with_source()),
                 ]
                 return (
-                    f"The ranks first differ at their collective number {turn + 1}:\n"
+                    f"The ranks first differ at their collective number {first_turn + turn + 1}:\n"
                     f"{table(rows)}\n"
                     f"It seems that {rows[1][0]} skipped {skipped}. Collectives are matched only by "
                     "their order, so each later one was matched with the wrong call."

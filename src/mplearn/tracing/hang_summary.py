@@ -1,11 +1,12 @@
 """The few ranks and calls that explain a hang or a mismatch, ready to be drawn."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from mplearn.tracing.events import Event
 
-_MOST_LANES, _EARLIER_CALLS = 6, 3
+_MOST_LANES, EARLIER_CALLS = 6, 3
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def summarize_hang(
     lanes = []
     for rank in sorted(list(dict.fromkeys(in_order))[:_MOST_LANES]):
         event = last[rank]
-        end = event.index if event and event.index >= 0 else len(traces[rank])
-        earlier = tuple(traces[rank][max(0, end - _EARLIER_CALLS) : end])
+        end = event.index if event and event.index >= 0 else math.inf
+        earlier = tuple(e for e in traces[rank] if e.index < end)[-EARLIER_CALLS:]
         lanes.append(Lane(rank, earlier, event, needs.get(rank, ())))
     return HangSummary(title, tuple(lanes), len(last) - len(lanes))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 from mplearn.tracing.events import Event
@@ -65,12 +65,32 @@ class Hazard:
         return paragraph("\n".join(lines))
 
 
+class HazardLog:
+    """Of the hazards that a rank meets at every iteration, it keeps only the first."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[object, ...], Hazard] = {}
+
+    def add(self, hazard: Hazard) -> None:
+        self._first.setdefault((_identity(hazard), hazard.ranks), hazard)
+
+    def __iter__(self) -> Iterator[Hazard]:
+        return iter(list(self._first.values()))  # a copy, since another thread may add one
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+
 def merge(hazards: Iterable[Hazard]) -> list[Hazard]:
     """One hazard for each kind and line, however many ranks and iterations met it."""
     first: dict[tuple[object, ...], Hazard] = {}
     ranks: dict[tuple[object, ...], set[int]] = {}
     for hazard in hazards:
-        key = hazard.kind, hazard.location, hazard.backends, hazard.applies
+        key = _identity(hazard)
         first.setdefault(key, hazard)
         ranks.setdefault(key, set()).update(hazard.ranks)
     return [replace(hazard, ranks=tuple(sorted(ranks[key]))) for key, hazard in first.items()]
+
+
+def _identity(hazard: Hazard) -> tuple[object, ...]:
+    return hazard.kind, hazard.location, hazard.backends, hazard.applies

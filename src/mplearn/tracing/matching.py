@@ -66,11 +66,14 @@ class Matcher:
             event.peer if sending else event.rank,
             event.tag if self._honour_tags else 0,
         )
-        partners = self._transfers[*mailbox, "recv" if sending else "send"]
+        other_end = *mailbox, "recv" if sending else "send"
+        partners = self._transfers.get(other_end, [])
         for position, partner in enumerate(partners):
             send, recv = (event, partner) if sending else (partner, event)
             if recv.peer in (None, send.rank):
                 del partners[position]
+                if not partners:  # a program may use a new tag at every step
+                    del self._transfers[other_end]
                 return [send, recv]
         self._transfers[*mailbox, event.kind].append(event)
         return None

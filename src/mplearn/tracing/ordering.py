@@ -1,21 +1,14 @@
-"""Find in a finished trace what would go wrong in NCCL's order of doing things.
+"""Find what would go wrong in NCCL's order of doing things, while the calls come in.
 
-gloo makes progress on all of a rank's outstanding calls at once. NCCL runs the calls of one
-communicator one after another, and a large send waits for its receive.
-
-A group that is bound with `device_id=` has one communicator. Any other group has one for its
-collectives and batches, and one more for each pair of ranks that use unbatched P2P. It makes each
-communicator at the first call that needs it, and that call holds the rank until its partners come.
+gloo makes progress on all of a rank's outstanding calls at once, and honours tags. NCCL matches
+calls by their order alone, and runs them in queues (`queues.py`).
 """
 
-import itertools
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from mplearn.tracing.diagnosis import (
-    Histories,
-    Wait,
     calls_on_cycle,
     find_cycle,
     format_cycle,
@@ -24,142 +17,123 @@ from mplearn.tracing.diagnosis import (
 )
 from mplearn.tracing.events import Event, GroupKey
 from mplearn.tracing.hang_fixes import fix_for_order
-from mplearn.tracing.hazards import Hazard, merge
+from mplearn.tracing.hang_summary import EARLIER_CALLS
+from mplearn.tracing.hazards import Hazard, HazardLog
 from mplearn.tracing.matching import Matcher
-from mplearn.tracing.strides import stride_hazards
+from mplearn.tracing.queues import IsBound, QueuedCall, Replay
 from mplearn.wording import format_group, format_ranks
 
-IsBound = Callable[[Event], bool]
-
 _OR_BIND = "Or pass `device_id=` to init_process_group."
+_EITHER_WAY: Sequence[IsBound] = (lambda event: False, lambda event: True)
 
 
-def all_hazards(found: Iterable[Hazard], traces: Histories, as_asked: bool) -> list[Hazard]:
-    """A run's hazards: those `found` while it ran, and those that its trace shows.
+class OrderCheck:
+    """It notes calls as they come, and examines them at each `catch_up` and at the end.
 
     as_asked: the program chose its own backends, and is judged by those. Otherwise it must work on
         both backends, with and without `device_id=`.
     """
-    found = [*found, *stride_hazards(traces)]
-    if not as_asked:
-        return merge(replace(h, asked=None) for h in [*found, *ordering_hazards(traces)])
-    on_nccl, on_gloo = _by_backend(traces)
-    return merge(
-        [
-            *found,
-            *ordering_hazards(on_nccl, [lambda event: event.bound], traces),
-            *(replace(h, asked="gloo") for h in ordering_hazards(on_gloo, histories=traces)),
-        ]
-    )
+
+    def __init__(self, as_asked: bool) -> None:
+        self._as_asked = as_asked
+        self._on_nccl = _AsOnNccl([lambda event: event.bound] if as_asked else _EITHER_WAY)
+        self._on_gloo = _AsOnNccl(_EITHER_WAY)
+        # The calls to examine, by rank and index, and whether gloo carries each.
+        self._noted: dict[tuple[int, int], tuple[Event, bool]] = {}
+        self._noted_before = 0  # how many of them the last `catch_up` left
+        self._earlier: defaultdict[int, tuple[Event, ...]] = defaultdict(tuple)
+
+    def posted(self, event: Event) -> None:
+        self._noted[event.rank, event.index] = event, self._as_asked and event.backend == "gloo"
+
+    def matched(self, events: Sequence[Event]) -> None:
+        """Partners stay together: on gloo if one is, unless another has been examined already."""
+        on_gloo = [event.backend == "gloo" for event in events]
+        if self._as_asked and any(on_gloo) and not all(on_gloo):
+            waiting = [event for event in events if (event.rank, event.index) in self._noted]
+            may_move = all(event in waiting or event.backend == "gloo" for event in events)
+            self._noted.update({(e.rank, e.index): (e, may_move) for e in waiting})
+
+    def catch_up(self) -> None:
+        """The calls since the last time are left for the next, so that their partners can come."""
+        self._examine(self._noted_before)
+        self._noted_before = len(self._noted)
+        for replay in (*self._on_nccl.replays, *self._on_gloo.replays):
+            replay.forget_unreachable()
+
+    def hazards(self) -> Iterator[Hazard]:
+        """Once every rank has returned."""
+        if self._earlier or not _are_in_order([event for event, _ in self._noted.values()]):
+            self._examine(len(self._noted))
+        yield from self._on_nccl.hazards()
+        yield from (replace(hazard, asked="gloo") for hazard in self._on_gloo.hazards())
+
+    def _examine(self, calls: int) -> None:
+        for key in list(self._noted)[:calls]:
+            event, on_gloo = self._noted.pop(key)
+            earlier = self._earlier[event.rank]
+            (self._on_gloo if on_gloo else self._on_nccl).add(event, earlier)
+            self._earlier[event.rank] = (*earlier, event)[-EARLIER_CALLS:]
 
 
-def ordering_hazards(
-    traces: Histories,
-    setups: Sequence[IsBound] = (lambda event: False, lambda event: True),
-    histories: Histories = (),
-) -> Iterator[Hazard]:
-    """`histories` is the whole trace, if `traces` holds only some of its calls."""
-    events = [event for events in traces for event in events]
-    in_order = all(event.blocking for event in events) or len({e.group_key for e in events}) == 1
-    if in_order and not any(event.is_transfer for event in events):
-        return  # such collectives have just run in NCCL's order: one group has only one order
-    if _stuck(map(_one_at_a_time, traces)):  # most programs pass even this, the strictest order
-        cycles = (_queue_cycle(traces, is_bound, histories or traces) for is_bound in setups)
-        yield from itertools.islice(filter(None, cycles), 1)
-    yield from _pairing_hazards(traces, setups[0])
-    yield from _early_batches(traces, setups[0])
+def _are_in_order(events: Sequence[Event]) -> bool:
+    """Collectives that block, or that share one group, have just run in NCCL's order."""
+    if any(event.is_transfer for event in events):
+        return False
+    return all(event.blocking for event in events) or len({e.group_key for e in events}) == 1
 
 
-def _by_backend(traces: Histories) -> tuple[Histories, Histories]:
-    """The calls that NCCL would carry, and those that gloo would. Partners stay together."""
-    events = list(itertools.chain.from_iterable(traces))
-    on_gloo = {(event.rank, event.index) for event in events if event.backend == "gloo"}
-    if 0 < len(on_gloo) < len(events):
-        for partners in filter(None, map(Matcher().post, events)):
-            if any(event.backend == "gloo" for event in partners):
-                on_gloo.update((event.rank, event.index) for event in partners)
-    return (
-        [[e for e in events if (e.rank, e.index) not in on_gloo] for events in traces],
-        [[e for e in events if (e.rank, e.index) in on_gloo] for events in traces],
-    )
+class _AsOnNccl:
+    """The calls that one backend carries. `setups` are the ways in which groups may be bound."""
+
+    def __init__(self, setups: Sequence[IsBound]) -> None:
+        self.replays = [Replay(is_bound) for is_bound in setups]
+        self._is_bound = setups[0]
+        self._groups: dict[GroupKey, int] = {}
+        self._turns: Counter[tuple[int, int]] = Counter()  # by group and rank
+        self._matcher = Matcher(honour_tags=False)
+        self._openers: defaultdict[int, dict[int, Event]] = defaultdict(dict)
+        self._any_source, self._mispaired = HazardLog(), HazardLog()
+
+    def add(self, event: Event, earlier: tuple[Event, ...]) -> None:
+        group = self._groups.setdefault(event.group_key, len(self._groups))
+        meeting: Hashable
+        if event.is_transfer:
+            first = self._pair(event)
+            meeting = first.rank, first.index
+        else:
+            meeting = "collective", group, self._turns[group, event.rank]
+            self._turns[group, event.rank] += 1
+        if (event.batch is not None or not event.is_transfer) and not self._is_bound(event):
+            self._openers[group].setdefault(event.rank, event)
+        call = QueuedCall(event, group, meeting, earlier)
+        for replay in self.replays:
+            replay.add(call)
+
+    def hazards(self) -> Iterator[Hazard]:
+        if cycle := next(filter(None, map(_queue_cycle, self.replays)), None):
+            yield cycle
+        yield from sorted(self._any_source or self._mispaired, key=lambda hazard: hazard.ranks)
+        batches = [h for calls in self._openers.values() for h in _early_batches(calls)]
+        yield from sorted(batches, key=lambda hazard: hazard.ranks)
+
+    def _pair(self, event: Event) -> Event:
+        """Pair sends with receives by order alone. Returns the one of the pair that came first."""
+        if event.peer is None:
+            message = "This receive does not name its source rank."
+            fails_on = "NCCL, which raises an error"
+            self._any_source.add(Hazard.at(event, "any_source", message, fails_on, "Pass `src=`."))
+        if not (pair := self._matcher.post(event)):
+            return event
+        send, recv = pair
+        if hazard := _pairing_hazard(send, recv, self._is_bound):
+            self._mispaired.add(hazard)
+        return recv if event is send else send
 
 
-def queued_steps(events: Iterable[Event]) -> Iterator[list[Event]]:
-    """A rank's calls as NCCL queues them: one by one, but a batch's P2P calls together."""
-    for batch, run in itertools.groupby(events, lambda event: event.batch):
-        step = list(run)
-        yield from ([event] for event in step) if batch is None else [step]
-
-
-@dataclass(eq=False, slots=True)
-class _Launch:
-    """One call or batch. It starts when the rank's earlier ones in its `queues` have finished."""
-
-    events: list[Event]  # those that have not finished
-    queues: tuple[Hashable, ...] = ()
-    holds_rank: bool = True  # no later call can start until this one has finished
-    started: bool = False
-
-
-def _one_at_a_time(events: Iterable[Event]) -> Iterator[_Launch]:
-    return map(_Launch, queued_steps(events))
-
-
-def _by_communicator(events: Iterable[Event], is_bound: IsBound) -> Iterator[_Launch]:
-    made: set[Hashable] = set()
-    for step in queued_steps(events):
-        event, bound = step[0], is_bound(step[0])
-        has_own = event.is_transfer and event.batch is None and not bound
-        communicator = event.group_key, event.peer if has_own else "all"
-        # NCCL does not promise that two collectives can run at once, even on different groups.
-        queues = (communicator,) if event.is_transfer else (communicator, "collectives")
-        yield _Launch(step, queues, event.blocking or not (bound or communicator in made))
-        made.add(communicator)
-
-
-def _stuck(launches_by_rank: Iterable[Iterator[_Launch]]) -> tuple[Wait, ...]:
-    """Run every launch that can run. Returns each rank's first call that never finishes."""
-    to_come = list(launches_by_rank)
-    unfinished: list[dict[_Launch, None]] = [{} for _ in to_come]  # in the order of issue
-    queues: defaultdict[tuple[int, Hashable], deque[_Launch]] = defaultdict(deque)
-    running: dict[tuple[int, int], _Launch] = {}
-    matcher = Matcher(honour_tags=False)
-    free, candidates = deque(range(len(to_come))), deque[_Launch]()
-
-    def finish(event: Event) -> None:
-        launch, rank = running.pop((event.rank, event.index)), event.rank
-        launch.events = [other for other in launch.events if other is not event]
-        if not launch.events:
-            del unfinished[rank][launch]
-            for name in launch.queues:
-                queues[rank, name].popleft()
-                candidates.extend(itertools.islice(queues[rank, name], 1))
-            if launch.holds_rank:
-                free.append(rank)
-
-    while free or candidates:
-        if not candidates:
-            rank = free.popleft()
-            for launch in to_come[rank]:
-                unfinished[rank][launch] = None
-                for name in launch.queues:
-                    queues[rank, name].append(launch)
-                candidates.append(launch)
-                if launch.holds_rank:
-                    break
-        elif not (launch := candidates.popleft()).started:
-            rank = launch.events[0].rank
-            launch.started = all(queues[rank, name][0] is launch for name in launch.queues)
-            for event in launch.events if launch.started else ():
-                running[rank, event.index] = launch
-                for done in matcher.post(event) or ():
-                    finish(done)
-    firsts = [next(iter(launches)).events[0] for launches in unfinished if launches]
-    return tuple(Wait(event, matcher.missing(event)) for event in firsts)
-
-
-def _queue_cycle(traces: Histories, is_bound: IsBound, histories: Histories) -> Hazard | None:
-    waits = _stuck(_by_communicator(events, is_bound) for events in traces)
+def _queue_cycle(replay: Replay) -> Hazard | None:
+    stuck = replay.stuck()
+    waits = [wait for wait, _ in stuck]
     if not (cycle := find_cycle(waits)):
         return None
     calls = calls_on_cycle(waits, cycle)
@@ -169,6 +143,8 @@ def _queue_cycle(traces: Histories, is_bound: IsBound, histories: Histories) -> 
         f"Wait cycle: {format_cycle(cycle)}"
     )
     fails_on = "NCCL, which can hang; gloo passes"
+    earlier = {call.event.rank: call.earlier for _, call in stuck}
+    histories = [earlier.get(rank, ()) for rank in range(max(earlier) + 1)]
     return replace(
         Hazard.at(calls[0], "ordering", message, fails_on, fix_for_order(calls)),
         ranks=tuple(wait.event.rank for wait in waits),
@@ -176,57 +152,43 @@ def _queue_cycle(traces: Histories, is_bound: IsBound, histories: Histories) -> 
     )
 
 
-def _pairing_hazards(traces: Histories, is_bound: IsBound) -> Iterator[Hazard]:
-    """Pair sends with receives as NCCL does, by order alone, and see what that changes."""
-    matcher = Matcher(honour_tags=False)
-    transfers = [event for events in traces for event in events if event.is_transfer]
-    if anonymous := [event for event in transfers if event.peer is None]:
-        for event in anonymous:
-            message = "This receive does not name its source rank."
-            yield Hazard.at(
-                event, "any_source", message, "NCCL, which raises an error", "Pass `src=`."
-            )
-        return
-    for send, recv in filter(None, map(matcher.post, transfers)):
-        if send.tag != recv.tag:
-            yield Hazard.at(
-                recv,
-                "tags",
-                f"NCCL ignores tags, so it would swap these messages. This receive asks for tag "
-                f"{recv.tag}, but it would get the message that {send.location} sends with "
-                f"tag {send.tag}.",
-                "NCCL, with wrong numbers or a hang; gloo passes",
-                "Remove the tags, and receive the messages in the order in which they are sent.",
-            )
-        elif (send.batch is None) != (recv.batch is None) and not is_bound(send):
-            batched, alone = (send, recv) if recv.batch is None else (recv, send)
-            yield Hazard.at(
-                alone,
-                "half_batched",
-                f"This {alone.call} is not batched, but the matching call on rank {batched.rank} "
-                f"({batched.location}) is.",
-                "NCCL without `device_id=`, where the two calls use different communicators and "
-                "hang; gloo passes",
-                f"Use dist.batch_isend_irecv on both ends or on neither. {_OR_BIND}",
-            )
+def _pairing_hazard(send: Event, recv: Event, is_bound: IsBound) -> Hazard | None:
+    if send.tag != recv.tag:
+        return Hazard.at(
+            recv,
+            "tags",
+            f"NCCL ignores tags, so it would swap these messages. This receive asks for tag "
+            f"{recv.tag}, but it would get the message that {send.location} sends with "
+            f"tag {send.tag}.",
+            "NCCL, with wrong numbers or a hang; gloo passes",
+            "Remove the tags, and receive the messages in the order in which they are sent.",
+        )
+    if (send.batch is None) == (recv.batch is None) or is_bound(send):
+        return None
+    batched, alone = (send, recv) if recv.batch is None else (recv, send)
+    return Hazard.at(
+        alone,
+        "half_batched",
+        f"This {alone.call} is not batched, but the matching call on rank {batched.rank} "
+        f"({batched.location}) is.",
+        "NCCL without `device_id=`, where the two calls use different communicators and "
+        "hang; gloo passes",
+        f"Use dist.batch_isend_irecv on both ends or on neither. {_OR_BIND}",
+    )
 
 
-def _early_batches(traces: Histories, is_bound: IsBound) -> Iterator[Hazard]:
+def _early_batches(first_calls: dict[int, Event]) -> Iterator[Hazard]:
     """NCCL connects an unbound group at its first collective or batch, which takes every member."""
-    openers: defaultdict[GroupKey, dict[int, Event]] = defaultdict(dict)
-    for event in itertools.chain.from_iterable(traces):
-        if (event.batch is not None or not event.is_transfer) and not is_bound(event):
-            openers[event.group_key].setdefault(event.rank, event)
-    for (name, group), first_calls in openers.items():
-        batches = [event for event in first_calls.values() if event.batch is not None]
-        absent = set(group) - {event.rank for event in batches}
-        for event in batches if absent else ():
-            yield Hazard.at(
-                event,
-                "early_batch",
-                f"This batch of P2P calls is the first call on {format_group(group, name)}, "
-                f"and it leaves out {format_ranks(absent)}.",
-                "NCCL without `device_id=`, where the result is undefined; gloo passes",
-                "Before it, run one collective on the whole group, such as dist.barrier(group). "
-                + _OR_BIND,
-            )
+    name, group = next(iter(first_calls.values())).group_key
+    batches = [event for event in first_calls.values() if event.batch is not None]
+    absent = set(group) - {event.rank for event in batches}
+    for event in batches if absent else ():
+        yield Hazard.at(
+            event,
+            "early_batch",
+            f"This batch of P2P calls is the first call on {format_group(group, name)}, "
+            f"and it leaves out {format_ranks(absent)}.",
+            "NCCL without `device_id=`, where the result is undefined; gloo passes",
+            "Before it, run one collective on the whole group, such as dist.barrier(group). "
+            + _OR_BIND,
+        )

@@ -6,14 +6,12 @@ if the buffer has no gaps, and every buffer that it exchanges values with has th
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from mplearn.errors import MismatchError
 from mplearn.tracing.events import Event
 from mplearn.tracing.hazards import BACKEND_NAMES, Hazard
-from mplearn.tracing.matching import Matcher
 from mplearn.tracing.memory_order import Arrangement, Density, Strides
 
 _FIX = (
@@ -75,12 +73,6 @@ def check_strides(partners: Sequence[Event]) -> list[Hazard]:
     if not passes:
         raise MismatchError(str(hazards[0]), tuple(e.rank for e in odd), "invalid_buffer")
     return hazards if failures else []
-
-
-def stride_hazards(traces: Sequence[Sequence[Event]]) -> Iterator[Hazard]:
-    if any(event._strides for event in chain(*traces)):
-        for partners in filter(None, map(Matcher().post, chain(*traces))):
-            yield from check_strides(partners)
 
 
 def _failure(partners: Sequence[Event], uses: Sequence[_Use], is_cut: bool) -> str | None:
