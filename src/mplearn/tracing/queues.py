@@ -194,4 +194,6 @@ class Replay:
             has_a_choice = event.is_transfer and not self._is_bound(event)  # of communicator
             for rank in {event.peer} if event.is_transfer else set(event.group):
                 if rank is not None and rank not in known:
-                    yield from self._ranks[rank].ahead_of_next(() if has_a_choice else launch.queues)
+                    yield from self._ranks[rank].ahead_of_next(
+                        () if has_a_choice else launch.queues
+                    )
