@@ -24,6 +24,7 @@ from mplearn.tracing.watchdog import Timeouts
 
 if TYPE_CHECKING:
     from mplearn.launch.result import Run
+    from mplearn.tracing.watches import Watch
 
 DEFAULT_TIMEOUT = 60.0
 _BYTES_PER_PROCESS = 250 * 10**6  # about what a rank takes to import a framework
@@ -115,8 +116,8 @@ def run_script(
     ignore: Sequence[str] = (),
     module: bool = False,
     processes: bool | None = None,
-    watch: bool = True,
     recent_calls: int | None = None,
+    watch: bool | Watch = True,
 ) -> Run:
     """Run a script that was written for torchrun, and which calls `init_process_group` itself.
 
@@ -203,9 +204,11 @@ def _fitted(options: RunOptions, survey: Survey, processes: bool | None) -> RunO
     )
 
 
-def _watched(options: RunOptions, watch: bool) -> RunOptions:
+def _watched(options: RunOptions, watch: bool | Watch) -> RunOptions:
     from mplearn.watching.standard import standard_watches
 
+    if not isinstance(watch, bool):  # `verify` has one of its own
+        return replace(options, watches=[watch])
     return replace(options, watches=standard_watches()) if watch else options
 
 

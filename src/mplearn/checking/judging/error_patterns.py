@@ -99,7 +99,7 @@ def _scaled(c: Comparison, kind: str, too_large: str, too_small: str) -> Explana
     if (factor := common_factor(c)) is None:
         return None
     where = "" if len(c.wrong) == len(c.claims) else f" on {c.who}"
-    said = f"scaled: {c.ranks} times too {{}}{where}, and {c.ranks} is the number of ranks."
+    said = f"scaled: {c.ranks} times too {{}}{where}, and {c.ranks} is {c.degree}."
     if abs(factor / c.ranks - 1) < 1e-5:
         is_whole = kind == "scaled_gradient" and not c.loss_is_averaged
         cause = "extra_all_reduce" if is_whole else "sum_instead_of_mean"

@@ -26,6 +26,7 @@ class Comparison:
     loss_is_summed: bool = False  # whether it is a sum over a batch that the ranks shard
     nearby_scale: float = 0.0  # the size of the values that this tensor was computed among
     tolerance: float = TOLERANCE
+    degree: str = "the number of ranks"  # what `ranks` counts
 
     @cached_property
     def flat(self) -> Tensor:

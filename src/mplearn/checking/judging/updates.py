@@ -103,7 +103,7 @@ class StepJudge:
         """A sharded optimizer sums the gradients itself, so `.grad` need not be whole before it."""
         claims = self._held("weights", 0)
         slack = self._slack(0, claims)
-        if not _wrong(claims, self._weights[1], slack):
+        if not wrong_parts(claims, self._weights[1], slack):
             return True
         communicates = any(self._evidence.trace.select(phase="step"))
         return communicates and bool(
@@ -136,10 +136,10 @@ class StepJudge:
     def _gradients(self, k: int) -> Iterator[Finding]:
         whole, claims = self._whole("gradients", k), self._held("gradients", k)
         slack = _LOOSER * TOLERANCE * self._scales(whole)
-        if k and (wrong := _wrong(claims, whole, slack)):
+        if k and (wrong := wrong_parts(claims, whole, slack)):
             cause = UNKNOWN
             advice = "Look for state that outlives a step: a buffer, a bucket, a hook or a flag."
-            if not _wrong(claims, whole + self._whole("clipped", k - 1), 2 * slack):
+            if not wrong_parts(claims, whole + self._whole("clipped", k - 1), 2 * slack):
                 cause = "gradients_not_cleared"
                 advice = f"Step {k}'s gradients are still in them. `zero_grad` must clear them all."
             evidence = f"wrong in {self._names(wrong)}, though step {k} was right."
@@ -148,7 +148,7 @@ class StepJudge:
         elif self._ranks_clip:
             self.checked.append(CLIPPED)
             whole, clipped = self._whole("clipped", k), self._held("clipped", k)
-            if wrong := _wrong(clipped, whole, _LOOSER * TOLERANCE * self._scales(whole)):
+            if wrong := wrong_parts(clipped, whole, _LOOSER * TOLERANCE * self._scales(whole)):
                 explanation = explain_clipping(
                     self._evidence, self._loop, self._expected[k], claims, clipped
                 )
@@ -158,7 +158,7 @@ class StepJudge:
         claims = self._held("weights", k)
         slack, after = self._slack(k, claims), f"after {count(k + 1, 'step')}"
         self.checked.append(WEIGHTS)
-        if wrong := _wrong(claims, self._weights[k + 1], slack):
+        if wrong := wrong_parts(claims, self._weights[k + 1], slack):
             tests = (self._stale, self._scaled, self._forgotten)
             advice = "Compare the optimizers' settings, state and gradients."
             unknown = Explanation(UNKNOWN, "wrong", advice, "wrong_update")
@@ -172,7 +172,7 @@ class StepJudge:
         first = torch.zeros_like(slack)
         for claim in reversed(claims):
             first[claim.where] = claim.values
-        if apart := _wrong(claims, first, 2 * slack):
+        if apart := wrong_parts(claims, first, 2 * slack):
             gap = max(largest(claim.values - first[claim.where]) for claim in apart)
             yield Finding(
                 "replicas_differ",
@@ -183,46 +183,22 @@ class StepJudge:
             )
 
     def _stale(self, k: int, claims: Sequence[Claim], slack: Tensor) -> Explanation | None:
-        wrong = _wrong(claims, self._weights[k + 1], slack)
-        if _wrong(wrong, self._weights[k], slack):
-            return None
-        where = torch.cat([claim.where for claim in wrong])
-        holders = torch.cat([claim.where for claim in claims]).bincount()
-        if (where.bincount()[where] < holders[where]).all():
-            cause = "update_not_gathered"
-            advice = (
-                "Each of those weights was updated on another rank, and never arrived here. After "
-                "the step, all-gather the updated shards into every rank's parameters."
-            )
-        else:
-            cause = "update_not_applied"
-            advice = (
-                "No rank updated them. Either the optimizer does not have them, or it updates a "
-                "copy that is not written back to the parameters."
-            )
-        said = f"stale: unchanged on {format_ranks(_ranks(wrong))}"
-        return Explanation(cause, said, advice, "stale_parameter")
+        return stale_weights(self._weights[k], self._weights[k + 1], claims, slack)
 
     def _scaled(self, k: int, claims: Sequence[Claim], slack: Tensor) -> Explanation | None:
-        start, move = self._weights[k], self._weights[k + 1] - self._weights[k]
-        expected = torch.cat([move[claim.where] for claim in claims])
-        moved = torch.cat([claim.values - start[claim.where] for claim in claims])
-        factor = float(moved @ expected / (expected @ expected))
-        if _wrong(claims, start + factor * move, slack * max(1, abs(factor))):
-            return None
-        advice = "Look for a sum in place of a mean, a clip, or another learning rate."
-        said = f"moved {factor:.4g} times as far as one device's"
-        return Explanation("wrong_scale", said, advice, "wrong_update")
+        return scaled_update(self._weights[k], self._weights[k + 1], claims, slack)
 
     def _forgotten(self, k: int, claims: Sequence[Claim], slack: Tensor) -> Explanation | None:
         if k == 0:
             return None
-        if not _wrong(claims, self._weights[k + 1] - self._weights[k] + self._weights[0], slack):
+        if not wrong_parts(
+            claims, self._weights[k + 1] - self._weights[k] + self._weights[0], slack
+        ):
             advice = "The update is right, but it starts from the first weights. Refresh that copy."
             said = "stale: the earlier steps are lost"
             return Explanation("stale_master_weights", said, advice, "stale_parameter")
         forgetful = self._loop.train(self._evidence.reference, forgetful=True)
-        if _wrong(claims, joined(forgetful[k].weights, self._parameters), slack):
+        if wrong_parts(claims, joined(forgetful[k].weights, self._parameters), slack):
             return None
         advice = (
             "They are what a new optimizer in every step would give. Its state, such as momentum, "
@@ -235,7 +211,45 @@ class StepJudge:
         return self._evidence.ownership.names_at(torch.cat([claim.where for claim in wrong]))
 
 
-def _wrong(claims: Sequence[Claim], expected: Tensor, slack: Tensor) -> list[Claim]:
+def stale_weights(
+    before: Tensor, after: Tensor, claims: Sequence[Claim], slack: Tensor
+) -> Explanation | None:
+    wrong = wrong_parts(claims, after, slack)
+    if wrong_parts(wrong, before, slack):
+        return None
+    where = torch.cat([claim.where for claim in wrong])
+    holders = torch.cat([claim.where for claim in claims]).bincount()
+    if (where.bincount()[where] < holders[where]).all():
+        cause = "update_not_gathered"
+        advice = (
+            "Each of those weights was updated on another rank, and never arrived here. After "
+            "the step, all-gather the updated shards into every rank's parameters."
+        )
+    else:
+        cause = "update_not_applied"
+        advice = (
+            "No rank updated them. Either the optimizer does not have them, or it updates a "
+            "copy that is not written back to the parameters."
+        )
+    said = f"stale: unchanged on {format_ranks(_ranks(wrong))}"
+    return Explanation(cause, said, advice, "stale_parameter")
+
+
+def scaled_update(
+    before: Tensor, after: Tensor, claims: Sequence[Claim], slack: Tensor
+) -> Explanation | None:
+    move = after - before
+    expected = torch.cat([move[claim.where] for claim in claims])
+    moved = torch.cat([claim.values - before[claim.where] for claim in claims])
+    factor = float(moved @ expected / (expected @ expected))
+    if wrong_parts(claims, before + factor * move, slack * max(1, abs(factor))):
+        return None
+    advice = "Look for a sum in place of a mean, a clip, or another learning rate."
+    said = f"moved {factor:.4g} times as far as one device's"
+    return Explanation("wrong_scale", said, advice, "wrong_update")
+
+
+def wrong_parts(claims: Sequence[Claim], expected: Tensor, slack: Tensor) -> list[Claim]:
     """The part of each claim that is further than `slack` from what is expected."""
     errors = [~((c.values - expected[c.where]).abs() <= slack[c.where]) for c in claims]
     return [Claim(c.rank, c.where[e], c.values[e]) for c, e in zip(claims, errors) if e.any()]
