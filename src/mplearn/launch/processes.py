@@ -50,7 +50,7 @@ from mplearn.tracing import Trace
 from mplearn.tracing.failures import Failure
 from mplearn.tracing.output import LabelledOutput
 from mplearn.tracing.watchdog import Timeouts, Watchdog
-from mplearn.tracing.watches import Sighting
+from mplearn.tracing.watches import EXPLAINING_SECONDS, Sighting
 
 _SHUTDOWN_SECONDS = 10.0
 _RUNS_ON_RANKS = re.compile(
@@ -200,7 +200,10 @@ class _Team(contextlib.ExitStack):
         if self._failures:
             if self._options.backend == "sim":  # no simulated rank fails because another did
                 self._failures.sort(key=lambda failure: failure.rank)
-            return self._failures[0].as_error()
+            failure = self._failures[0]
+            if self._network.may_explain(failure.rank):
+                self._listen(EXPLAINING_SECONDS, lambda: bool(self._gone) or self._is_settled())
+            return self._network.explained(failure.as_error())
         return self._hangs.explain(self._children, len(self._members))
 
     def _is_settled(self) -> bool:

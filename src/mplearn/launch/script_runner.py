@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 
 from mplearn.errors import UsageError
@@ -56,7 +56,7 @@ def run_main(file: str, name: str = "__main__", spec: ModuleSpec | None = None) 
     main = sys.modules["__main__"]  # each rank has a new, empty one
     main.__file__, main.__name__, main.__spec__ = file, name, spec
     main.__package__ = spec.parent if spec else None
-    exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
+    exec(SourceFileLoader(name, file).source_to_code(Path(file).read_bytes(), file), vars(main))
 
 
 @contextlib.contextmanager

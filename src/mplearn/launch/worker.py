@@ -175,6 +175,10 @@ class _RankProcess:
                 event = self._recorder.record(request)
                 if self._options.backend == "nccl" and event.index == 0:
                     _insist_on_nccl()
+                if self._simulated:  # no wait on a real group is seen, so it counts from the start
+                    for watch in self._options.watches:
+                        watch.started(self._simulated, event, request.inputs)
+                        watch.waited(self._simulated, event)
                 self._owner.tell(Posted(event, is_alone=self._owner.is_alone()))
 
     def _timeout(self) -> timedelta:

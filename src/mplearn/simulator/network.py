@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from mplearn.errors import DeadlockError
+from mplearn.errors import DeadlockError, RankError
 from mplearn.simulator import delivery
 from mplearn.simulator.buffers import RACE
 from mplearn.simulator.creation import GroupCreations
@@ -94,6 +94,17 @@ class Network:
     def see(self, sighting: Sighting) -> None:
         for monitor in self._monitors:
             monitor.seen(sighting)
+
+    def may_explain(self, rank: int) -> bool:
+        return any(monitor.may_explain(rank) for monitor in self._monitors)
+
+    def explained(self, error: RankError) -> RankError:
+        """The error of a rank that has raised, with the hazards that may have caused it."""
+        causes = [cause for monitor in self._monitors for cause in monitor.explain(error.rank)]
+        if error.exception and causes:
+            texts = [f"A hazard may have caused this ({cause.kind}): {cause}" for cause in causes]
+            error.args = ("\n\n".join([str(error), *texts]),)
+        return error
 
     def check_incomplete_calls(self) -> None:
         """Raise `MismatchError` if the members that have reached a collective already differ."""

@@ -68,6 +68,7 @@ class SimulatedRank:
     ) -> None:
         cluster = options.cluster
         self.number, self.options, self.transport, self.report = number, options, transport, report
+        self.node = cluster.node_of(number)
         self.devices = (
             Devices(number, cluster, report, options.seed + number) if cluster.gpus else None
         )
@@ -103,6 +104,8 @@ class SimulatedRank:
         kernels = self.observer.watching_kernels(self.options)
         with self.meter or contextlib.nullcontext(), kernels:
             yield
+        for watch in self.options.watches:
+            watch.returned(self)
 
     def start_default_group(self, store: dist.Store) -> None:
         cluster = self.options.cluster
@@ -124,6 +127,8 @@ class SimulatedRank:
             meeting = PendingCall(group.event)
             self.transport.post(meeting)
             self.transport.wait(meeting)
+            for watch in self.options.watches:
+                watch.waited(self, group.event)
 
     def tell(self, sighting: Sighting) -> None:
         self.transport.tell(sighting)
@@ -189,6 +194,8 @@ class SimulatedRank:
             event, payload, sent, request.inputs, request.outputs, write_counts, request.group
         )
         self._undelivered[event.index] = call
+        for watch in self.options.watches:
+            watch.started(self, event, request.inputs)
         self.transport.post(call)
         return call
 
@@ -196,6 +203,8 @@ class SimulatedRank:
         event = call.event
         if self._undelivered.pop(event.index, None) is None:  # another thread has waited too
             return
+        for watch in self.options.watches:
+            watch.waited(self, event)
         if not event.by_torch and any(map(_changed, call.inputs, call.sent, call.write_counts)):
             message = f"The buffer of this {event.call} was changed before its `wait()`."
             fix = "Wait first, or pass a copy to the call."

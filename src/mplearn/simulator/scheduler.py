@@ -15,6 +15,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
@@ -23,6 +24,7 @@ from mplearn.simulator.cores import Cores
 from mplearn.tracing.failures import Failure, format_stack
 from mplearn.tracing.locations import thread_lines
 from mplearn.tracing.watchdog import Timeouts, Watchdog
+from mplearn.tracing.watches import EXPLAINING_SECONDS
 
 _UNWIND_SECONDS = 1.0  # how long a stopped rank gets to leave its `finally` blocks
 
@@ -38,13 +40,16 @@ class Scheduler:
         body: Callable[[int], None],
         on_switch: Callable[[int], None],
         on_stuck: Callable[[], Error],
+        outlived: Callable[[int], bool] = lambda rank: False,
     ) -> None:
+        """`outlived` says whether the others run on for a while after a rank has raised."""
         self.holder = 0
         self.returned: set[int] = set()
         self.stopped = False
         self.watchdog = Watchdog(Timeouts())
         self._process = os.getpid()
         self._body, self._on_switch, self._on_stuck = body, on_switch, on_stuck
+        self._outlived, self._deadline = outlived, float("inf")
         self._failure: BaseException | None = None
         self._this_round = list(range(1, world_size))  # heaps of the ranks that can run
         self._next_round: list[int] = []
@@ -81,6 +86,10 @@ class Scheduler:
                     stack = format_stack(thread_lines(self._threads[rank].ident))
                     interrupt.add_note("\n".join([f"Rank {rank} was running.", *stack]))
                     raise interrupt
+                if self._failure and (
+                    time.monotonic() > self._deadline or self.watchdog.has_expired()
+                ):
+                    break
                 if self.watchdog.has_expired():
                     rank = self.holder
                     raise self.watchdog.overrun(rank, thread_lines(self._threads[rank].ident))
@@ -91,7 +100,7 @@ class Scheduler:
 
     def close(self) -> None:
         """Drop the callbacks, which lead back here, so that the run's memory is freed at once."""
-        del self._body, self._on_switch, self._on_stuck
+        del self._body, self._on_switch, self._on_stuck, self._outlived
         self._failure = None
 
     def is_rank_thread(self) -> bool:
@@ -129,7 +138,11 @@ class Scheduler:
             except Stopped:
                 return
             except BaseException as error:
-                self.fail(Failure.of(rank, error).as_error())
+                failure = Failure.of(rank, error).as_error()
+                if self.stopped or not self._outlived(rank):
+                    self.fail(failure)
+                self._deadline = min(self._deadline, time.monotonic() + EXPLAINING_SECONDS)
+                self._failure = self._failure or failure
             finally:
                 self._in_body.discard(rank)
             self.returned.add(rank)
@@ -163,7 +176,7 @@ class Scheduler:
     def _end(self, failure: BaseException | None) -> None:
         with self._switching:
             if not self.stopped:
-                self.stopped, self._failure = True, failure
+                self.stopped, self._failure = True, self._failure or failure
                 self._ended.set()
 
     def _stop_all(self) -> None:

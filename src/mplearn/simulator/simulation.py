@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
-from mplearn.errors import DeadlockError, Error
+from mplearn.errors import DeadlockError, Error, RankError
 from mplearn.performance.usage import Usage
 from mplearn.simulator.creation import NewGroup
 from mplearn.simulator.hooks import communicating, rank_hooks
@@ -62,8 +62,10 @@ class _Simulation:
         self._results: dict[int, Any] = {}
         self._hazards = HazardLog()
         self._ranks = [SimulatedRank(n, options, self, self._hazards.add) for n in range(size)]
-        self._scheduler = Scheduler(size, self._be_rank, isolation.switch, self._deadlock)
         self._network = Network(options)
+        self._scheduler = Scheduler(
+            size, self._be_rank, isolation.switch, self._deadlock, self._network.may_explain
+        )
         self._waiting: dict[int, PendingCall] = {}
         self._process_calls = ProcessCalls(self._scheduler)
         self._store = dist.HashStore()
@@ -73,7 +75,11 @@ class _Simulation:
             stack.callback(self._close)
             for hook in self._hooks():
                 stack.enter_context(hook)
-            self._scheduler.run(self._options.limits, interrupted)
+            try:
+                self._scheduler.run(self._options.limits, interrupted)
+            except RankError as error:
+                self._network.explained(error)
+                raise
             at_the_end = self._network.hazards([rank.leftovers() for rank in self._ranks])
             return RawRun(
                 [self._results.pop(rank) for rank in sorted(self._results)],
@@ -107,7 +113,8 @@ class _Simulation:
         self._ask_network(self._network.creations.note, group)
 
     def tell(self, sighting: Sighting) -> None:
-        self._ask_network(self._network.see, sighting)
+        if not self._scheduler.stopped:  # a rank that is unwinding may still clean up its files
+            self._ask_network(self._network.see, sighting)
 
     def fail(self, error: Error) -> NoReturn:
         self._scheduler.fail(error)

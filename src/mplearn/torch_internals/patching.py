@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 _INHERITED = object()
@@ -37,12 +37,15 @@ def once_imported(
 
     class Finder:
         def find_spec(self, wanted: str, path: Any, target: Any = None) -> ModuleSpec | None:
-            spec: Any = PathFinder.find_spec(wanted, path) if wanted == name else None
+            if wanted != name:
+                return None
+            later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # one may have a patch too
+            spec: Any = next(filter(None, (each.find_spec(name, path) for each in later)), None)
             if spec is not None:
                 load = spec.loader.exec_module
 
                 def exec_module(module: Any) -> None:
-                    del spec.loader.exec_module
+                    vars(spec.loader).pop("exec_module", None)
                     load(module)
                     stack.enter_context(patch(module))
 
