@@ -17,7 +17,7 @@ from mplearn.torch_internals.operators import Request
 from mplearn.tracing.events import Event
 
 
-class _QueuedCall(NamedTuple):
+class CallOnStream(NamedTuple):
     end: Mark
     gpu: int
     uses_gloo: bool
@@ -28,19 +28,18 @@ class CallStreams:
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels, self._streams = kernels, kernels.streams
-        self._calls: dict[int, _QueuedCall] = {}  # by the event's index
 
-    def started(self, event: Event, request: Request) -> None:
+    def started(self, event: Event, request: Request) -> CallOnStream | None:
         kernels, streams = self._kernels, self._streams
         if not kernels.finds_races:
-            return
+            return None
         inputs, outputs = kernels.placed(request.inputs), kernels.placed(request.outputs)
         if event.kind == ("broadcast" if event.rank == event.root else "reduce"):
             outputs = []  # this rank's buffer is only read
         uses_gloo = str(dist.get_backend(request.group)) == "gloo"
         is_on_gpu = inputs or outputs or event.kind == "barrier"
         if uses_gloo and not is_on_gpu:
-            return
+            return None
         gpu = next((block.gpu for _, _, block in (*inputs, *outputs)), kernels.current_gpu())
         work, own = kernels.work(event.call, gpu), event.group_name
         streams.wait_stream(own, work.stream)
@@ -49,12 +48,12 @@ class CallStreams:
             for placed in buffers:
                 kernels.access(work, placed, writes)
         kernels.races.in_flight.add((own, work.epoch))
-        self._calls[event.index] = _QueuedCall(streams.record(own), gpu, uses_gloo)
+        return CallOnStream(streams.record(own), gpu, uses_gloo)
 
-    def finished(self, event: Event, on_host: bool) -> None:
+    def finished(self, event: Event, call: CallOnStream | None, on_host: bool) -> None:
         if not self._kernels.follows_host:
             return
-        streams, call = self._streams, self._calls.get(event.index)
+        streams = self._streams
         stream = streams.current(call.gpu if call else self._kernels.current_gpu())
         if call:
             self._kernels.races.in_flight.discard((call.end.stream, call.end.epoch))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mplearn.simulator.network import PendingCall
+from mplearn.torch_internals.function_modes import storage_of
 from mplearn.torch_internals.operators import at_end_of_backward, in_backward, in_final_callback
 from mplearn.tracing.hazards import Hazard
+
+_RETIRED_HANDLES = 256
 
 
 class Handle(dist.Work):
@@ -45,6 +50,7 @@ class Handle(dist.Work):
         self.future = None
         if self.calls[0].event.by_torch:
             self._results = None  # the program never sees this handle, so free its buffers
+            self._table.retire(self, results or [])
         if future is not None:
             future.set_result(results or [])
 
@@ -99,16 +105,33 @@ class HandleTable:
         self.wait_for, self.poll, self.report = wait_for, poll, report
         self._promised: list[Handle] = []
         # C++ holds a handle without keeping its Python half alive. A program's own call needs that
-        # only until the handle reaches it, but DDP and DTensor keep theirs in C++ for good.
-        self._kept_by_torch: list[Handle] = []
+        # only until the handle reaches it, but DDP and DTensor keep theirs in C++.
+        self._kept_by_torch: set[Handle] = set()
+        self._retired: deque[Handle] = deque(maxlen=_RETIRED_HANDLES)
+        self._programs: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._newest: dict[int, Handle] = {}  # by thread
 
     def keep(self, handle: Handle) -> Handle:
         if handle.calls[0].event.by_torch:
-            self._kept_by_torch.append(handle)
+            self._kept_by_torch.add(handle)
         else:
             self._newest[threading.get_ident()] = handle
+            if not handle.calls[0].event.blocking:
+                self._programs.add(handle)
         return handle
+
+    def retire(self, handle: Handle, results: list[Tensor]) -> None:
+        """One of torch's has finished. C++ may use it a little longer, and wait for each result."""
+        if handle in self._kept_by_torch:
+            self._kept_by_torch.discard(handle)
+            self._retired.append(handle)
+            for storage in map(storage_of, results if len(results) > 1 else ()):
+                if storage is not None:
+                    storage.mplearn_handle = handle
+
+    def within_reach(self) -> set[PendingCall]:
+        """The program's asynchronous calls that it can still wait for."""
+        return {call for handle in list(self._programs) for call in handle.calls}
 
     def release(self, handle: Handle) -> None:
         """The program has got its handle, so the handle and its buffers live no longer than that."""
@@ -140,6 +163,6 @@ class HandleTable:
             promised.pop(start).finish()
 
     def close(self) -> None:
-        for held in (self._promised, self._kept_by_torch, self._newest):
+        for held in (self._promised, self._kept_by_torch, self._retired, self._newest):
             held.clear()
         del self.wait_for  # it leads back here

@@ -12,6 +12,7 @@ from torch import Tensor
 from mplearn.errors import DeadlockError, RankError
 from mplearn.simulator import delivery
 from mplearn.simulator.buffers import RACE
+from mplearn.simulator.call_streams import CallOnStream
 from mplearn.simulator.creation import GroupCreations
 from mplearn.simulator.options import RunOptions
 from mplearn.simulator.placement import GpuUse, shared_gpus
@@ -38,6 +39,7 @@ class PendingCall:
     outputs: list[Tensor] = field(default_factory=list)
     write_counts: list[int] = field(default_factory=list)
     group: dist.ProcessGroup | None = None
+    on_stream: CallOnStream | None = None  # if the rank looks for races between streams
     result: Tensor | None = None
     source: int = -1  # for a receive, the sender's rank in the group
     matched: bool = False

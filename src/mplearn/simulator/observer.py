@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mplearn.simulator.buffers import Buffers
-from mplearn.simulator.call_streams import CallStreams
+from mplearn.simulator.call_streams import CallOnStream, CallStreams
 from mplearn.simulator.devices import Devices
 from mplearn.simulator.labels import label_of
 from mplearn.simulator.operations import TorchCall
@@ -63,19 +63,22 @@ class RankObserver(TorchFunctionMode):
         if (self.devices or self.buffers.need_watching) and not self._thread.is_inside:
             switch_on(self)
 
-    def started(self, event: Event, request: Request) -> None:
+    def started(self, event: Event, request: Request) -> CallOnStream | None:
         self.buffers.started(event, request.inputs, request.outputs)
-        if self._calls:
-            self._calls.started(event, request)
+        return self._calls.started(event, request) if self._calls else None
 
     def waited(self, event: Event, outputs: list[Tensor]) -> None:
         """The call's results have just been written to `outputs`."""
         self.buffers.delivered(event, outputs)
 
-    def finished(self, event: Event, on_host: bool) -> None:
+    def abandoned(self, event: Event) -> None:
+        """Nothing can wait for the call any more."""
+        self.buffers.delivered(event, [])
+
+    def finished(self, event: Event, call: CallOnStream | None, on_host: bool) -> None:
         """After each wait on the call's handle, the first included."""
         if self._calls:
-            self._calls.finished(event, on_host)
+            self._calls.finished(event, call, on_host)
 
     @contextlib.contextmanager
     def watching_kernels(self, options: RunOptions) -> Iterator[None]:

@@ -14,6 +14,7 @@ from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import Location
 
 FAILS_ON = "GPUs, where it is a race"
+_FEW_REGIONS = 64
 
 
 class StreamWork(NamedTuple):
@@ -87,6 +88,9 @@ class Races:
         accesses = block.history.setdefault(work.stream, {})
         accesses.pop(access[1:], None)
         accesses[access[1:]] = access
+        # A loop may fill a new region at every step. What the host has waited for cannot race.
+        while len(accesses) > _FEW_REGIONS and self._follows(HOST, next(iter(accesses.values())).work):
+            del accesses[next(iter(accesses))]
 
     def allocated(self, block: GpuBlock, stream: int) -> None:
         block.owner = stream

@@ -33,6 +33,7 @@ from mplearn.tracing.recorder import Recorder
 from mplearn.tracing.watches import Sighting
 
 _this_thread = threading.local()
+_FEW_UNWAITED = 64
 
 
 def is_simulated() -> bool:
@@ -79,6 +80,7 @@ class SimulatedRank:
         self.address: str | None = None  # where the program last asked the ranks to meet
         self._placement = Placement(cluster)
         self._undelivered: dict[int, PendingCall] = {}
+        self._most_unwaited = 2 * _FEW_UNWAITED
         self._starting = threading.RLock()
         if self.devices:
             self.devices.check_placement = self._check_placement
@@ -135,6 +137,8 @@ class SimulatedRank:
 
     def start(self, requests: list[Request]) -> Handle:
         with self._starting, unobserved():
+            if self.options.recent_calls and len(self._undelivered) > self._most_unwaited:
+                self._forget_abandoned()
             calls = [self._start(self.recorder.record(request), request) for request in requests]
         self.observer.start_if_needed()
         if self.devices and not calls[0].event.by_torch:
@@ -148,7 +152,7 @@ class SimulatedRank:
             with unobserved():
                 self._deliver(call)
             self.observer.start_if_needed()
-        self.observer.finished(call.event, on_host)
+        self.observer.finished(call.event, call.on_stream, on_host)
 
     def _check_placement(
         self, group: dist.ProcessGroup | None, call: str, tensors: list[Tensor]
@@ -162,12 +166,7 @@ class SimulatedRank:
     def leftovers(self) -> Leftovers:
         unwaited = [call.event for call in self._undelivered.values()]
         with unobserved():
-            overwritten = [
-                call.event
-                for call in self._undelivered.values()
-                if call.event.kind == "send"
-                and any(map(_changed, call.inputs, call.sent, call.write_counts))
-            ]
+            overwritten = [c.event for c in self._undelivered.values() if _is_overwritten_send(c)]
         return Leftovers(unwaited, list(self._placement.uses.values()), overwritten)
 
     def close(self) -> None:
@@ -186,18 +185,36 @@ class SimulatedRank:
             self.transport.fail(error)
         sent = [tensor.clone(memory_format=torch.contiguous_format) for tensor in request.inputs]
         write_counts = [write_count(tensor) for tensor in request.inputs]
-        self.observer.started(event, request)
+        on_stream = self.observer.started(event, request)
         if self.meter:
             self.meter.started(event)
         payload = delivery.scaled(sent, request.factor)
         call = PendingCall(
             event, payload, sent, request.inputs, request.outputs, write_counts, request.group
         )
+        call.on_stream = on_stream
         self._undelivered[event.index] = call
         for watch in self.options.watches:
             watch.started(self, event, request.inputs)
         self.transport.post(call)
         return call
+
+    def _forget_abandoned(self) -> None:
+        """A loop may drop a handle at every step. A few such calls are enough for the report."""
+        within_reach, kinds = self.handles.within_reach(), set()
+        for call in list(self._undelivered.values())[:-_FEW_UNWAITED]:
+            event = call.event
+            if event.by_torch or event.blocking or call in within_reach:
+                continue
+            if not call.matched and self.options.backend != "sim":  # gloo must be asked
+                self.transport.poll(call)
+            kind = event.stack, event.kind, event.backend, _is_overwritten_send(call)
+            if call.matched and kind in kinds:
+                del self._undelivered[event.index]
+                self.observer.abandoned(event)
+            elif call.matched:
+                kinds.add(kind)
+        self._most_unwaited = 2 * len(self._undelivered)
 
     def _deliver(self, call: PendingCall) -> None:
         event = call.event
@@ -216,6 +233,10 @@ class SimulatedRank:
         self.observer.waited(event, call.outputs)
         call.inputs, call.outputs, call.sent, call.payload = [], [], [], []
         call.result, call.group, call.delivered = None, None, True
+
+
+def _is_overwritten_send(call: PendingCall) -> bool:
+    return call.event.kind == "send" and any(map(_changed, call.inputs, call.sent, call.write_counts))
 
 
 def _changed(buffer: Tensor, as_sent: Tensor, writes_at_start: int) -> bool:

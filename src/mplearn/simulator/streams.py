@@ -22,6 +22,7 @@ Clock = dict[StreamId, int]  # never changed in place, so that marks and threads
 HOST = None
 DEFAULT = 0  # the default streams of a rank's GPUs count as one
 _POOL_SIZE = 32  # for each GPU and priority. After that many, torch hands out the first one again
+_MOST_SWITCHES = 20_000  # that are remembered at least, for the backward pass
 
 
 class Mark(NamedTuple):
@@ -69,7 +70,7 @@ class Streams:
     def switch(self, gpu: int, stream: int) -> None:
         if stream != self.current(gpu):
             self.thread.current[gpu] = stream
-            self.thread.switches.setdefault(gpu, []).append((next_node_number(), stream))
+            _note_switch(self.thread.switches.setdefault(gpu, []), next_node_number(), stream)
             _tell_meter(Switched(stream))
 
     def current_at(self, gpu: int, node_number: int) -> int:
@@ -113,6 +114,16 @@ class Streams:
             or self._clocks[HOST].get(other, 0) >= epoch
             or self._clocks.get(stream, {}).get(other, 0) >= epoch
         )
+
+
+def _note_switch(switches: list[tuple[int, int]], node_number: int, stream: int) -> None:
+    """It keeps only the switches after which autograd has made a node."""
+    if switches and switches[-1][0] == node_number:
+        switches.pop()
+    if stream != (switches[-1][1] if switches else DEFAULT):
+        switches.append((node_number, stream))
+    if len(switches) > 2 * _MOST_SWITCHES:
+        del switches[:_MOST_SWITCHES]
 
 
 def _tell_meter(step: Step) -> None:
