@@ -89,7 +89,9 @@ class Races:
         accesses.pop(access[1:], None)
         accesses[access[1:]] = access
         # A loop may fill a new region at every step. What the host has waited for cannot race.
-        while len(accesses) > _FEW_REGIONS and self._follows(HOST, next(iter(accesses.values())).work):
+        while len(accesses) > _FEW_REGIONS and self._follows(
+            HOST, next(iter(accesses.values())).work
+        ):
             del accesses[next(iter(accesses))]
 
     def allocated(self, block: GpuBlock, stream: int) -> None:

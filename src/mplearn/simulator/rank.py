@@ -236,7 +236,9 @@ class SimulatedRank:
 
 
 def _is_overwritten_send(call: PendingCall) -> bool:
-    return call.event.kind == "send" and any(map(_changed, call.inputs, call.sent, call.write_counts))
+    return call.event.kind == "send" and any(
+        map(_changed, call.inputs, call.sent, call.write_counts)
+    )
 
 
 def _changed(buffer: Tensor, as_sent: Tensor, writes_at_start: int) -> bool:

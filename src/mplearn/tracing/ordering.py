@@ -20,7 +20,7 @@ from mplearn.tracing.hang_fixes import fix_for_order
 from mplearn.tracing.hang_summary import EARLIER_CALLS
 from mplearn.tracing.hazards import Hazard, HazardLog
 from mplearn.tracing.matching import Matcher
-from mplearn.tracing.queues import IsBound, QueuedCall, Replay
+from mplearn.tracing.queues import IsBound, QueuedCall, QueueReplay
 from mplearn.wording import format_group, format_ranks
 
 _OR_BIND = "Or pass `device_id=` to init_process_group."
@@ -87,7 +87,7 @@ class _AsOnNccl:
     """The calls that one backend carries. `setups` are the ways in which groups may be bound."""
 
     def __init__(self, setups: Sequence[IsBound]) -> None:
-        self.replays = [Replay(is_bound) for is_bound in setups]
+        self.replays = [QueueReplay(is_bound) for is_bound in setups]
         self._is_bound = setups[0]
         self._groups: dict[GroupKey, int] = {}
         self._turns: Counter[tuple[int, int]] = Counter()  # by group and rank

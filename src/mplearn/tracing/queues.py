@@ -65,7 +65,7 @@ class _RankQueues:
         return [launch for launch in ahead if launch is not self.latest or launch.batch is None]
 
 
-class Replay:
+class QueueReplay:
     """The outcome depends only on each rank's order of calls, and not on when `add` gets them."""
 
     def __init__(self, is_bound: IsBound) -> None:
