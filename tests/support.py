@@ -1,7 +1,10 @@
 """Helpers that several test modules share."""
 
+import contextlib
 import inspect
 import os
+import random
+import socket
 import time
 from pathlib import Path
 
@@ -39,6 +42,19 @@ def eventually(condition, seconds=60):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.05)
     return condition()
+
+
+def unused_port():
+    """A free port that stays free: it is below those that the system hands out for port 0."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 29_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
 
 
 def leave_pid(folder):

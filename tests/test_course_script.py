@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import urllib.error
@@ -11,7 +10,7 @@ import urllib.request
 
 import pytest
 
-from tests.support import ROOT, eventually
+from tests.support import ROOT, eventually, is_listening, unused_port
 
 FAKE_PYTHON = """#!/bin/sh
 case "$2" in
@@ -91,16 +90,11 @@ def test_mistakes_get_one_line(folder):
         assert (done.returncode, steps, done.stderr.count("\n")) == (status, [], 1)
 
 
-def is_listening(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
-
-
 @pytest.mark.full
 def test_a_fresh_copy_installs_and_serves_the_lessons_behind_a_token(tmp_path):
     folder = tmp_path / "fresh copy"
     shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "*.egg-info", "__pycache__"))
-    command = [folder / "course", "lab", "--no-browser", "--port=0"]
+    command = [folder / "course", "lab", "--no-browser", f"--port={unused_port()}"]
     environment = {**os.environ, "PYTHON": os.path.realpath(sys.executable)}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as lab:
         try:

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 
 import nbformat
@@ -16,6 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from mplearn.course import installing, progress
 from mplearn.launch.backends import python_environment
+from tests.support import eventually, is_listening, unused_port
 
 PATIENCE = 180_000  # milliseconds
 QUIET = ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
@@ -46,23 +48,33 @@ def course(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(browser, course):
+def runtime_folder():
+    """For the kernels' sockets, whose paths must be short. Unlike a port, nobody can take one."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def server(browser, course, runtime_folder):
     """The address that `mplearn lab` prints. It has no tty, and its environment is not activated."""
     environment = python_environment() | {"PATH": os.defpath, "HOME": str(course.parent)}
-    for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
+    for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
         environment[name] = str(course.parent / name)
+    environment["JUPYTER_RUNTIME_DIR"] = runtime_folder
     for name in (progress.OFF_VARIABLE, "MPLBACKEND"):
         environment.pop(name, None)
-    flags = ["--no-browser", "--port=0", "--expose-app-in-browser", "--LabApp.news_url=None"]
+    flags = ["--no-browser", "--expose-app-in-browser", "--LabApp.news_url=None"]
+    flags += [f"--port={unused_port()}", "--KernelManager.transport=ipc"]
     flags.append("--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate")
     flags.append("--LabApp.extension_manager=readonly")
     command = [sys.executable, "-m", "mplearn", "lab", *flags]
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=course.parent, env=environment, **pipes) as lab:
         try:
-            found = (re.search(r"http://127.0.0.1:[1-9]\d*/\S*token=\w+", x) for x in lab.stderr)
-            address = next(filter(None, found))[0]
+            found = (re.search(r"http://127.0.0.1:(\d+)/\S*token=\w+", x) for x in lab.stderr)
+            address, port = next(filter(None, found)).group(0, 1)
             threading.Thread(target=lab.stderr.read, daemon=True).start()
+            assert eventually(lambda: is_listening(int(port)))  # Jupyter prints its address first
             yield address
         finally:
             lab.terminate()

@@ -4,13 +4,21 @@ import pytest
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
+from mplearn.course.sockets import private_sockets
 from mplearn.launch.backends import python_environment
 
 
 @pytest.fixture(scope="module")
-def kernel():
-    manager = KernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-    manager.start_kernel(env=python_environment())
+def manager():
+    with private_sockets() as sockets:
+        manager = KernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **sockets)
+        manager.start_kernel(env=python_environment())
+        yield manager
+        manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture(scope="module")
+def kernel(manager):
     client = manager.blocking_client()
     client.start_channels()
     client.wait_for_ready(120)
@@ -38,7 +46,6 @@ def kernel():
     execute("import time, torch, torch.distributed as dist, mplearn")
     yield execute
     client.stop_channels()
-    manager.shutdown_kernel(now=True)
 
 
 DEADLOCK = "mplearn.run(lambda: dist.recv(torch.ones(1), 1 - dist.get_rank()), 2)"

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import sys
 import zipfile
 from pathlib import Path
@@ -15,7 +14,7 @@ from mplearn.models import PretrainedGPT2
 from mplearn.training import Layout, train
 from mplearn.training.checkpoints import latest
 from mplearn.training.recipe import choose_model
-from tests.support import eventually, is_alive
+from tests.support import eventually, is_alive, unused_port
 
 psutil = pytest.importorskip("psutil")
 
@@ -76,11 +75,9 @@ def start(tmp_path):
 
 
 def two_nodes(start, flags):
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
     torchrun = (
         "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --master-addr 127.0.0.1 "
-        f"--master-port {port} --local-addr 127.0.0.1"
+        f"--master-port {unused_port()} --local-addr 127.0.0.1"
     )
     return [start(f"{torchrun} --node-rank {n} {TRAIN} --backend gloo {flags}") for n in (0, 1)]
 

@@ -13,6 +13,7 @@ import mplearn
 from mplearn.launch.backends import python_environment
 from mplearn.launch.restarts import fresh_store
 from mplearn.launch.torchrun_launcher import _ONE_MACHINE
+from tests.support import unused_port
 
 
 def test_each_attempt_gets_an_empty_store_that_all_its_ranks_share():
@@ -53,8 +54,7 @@ with mplearn.process_group("gloo", timeout=20):
 )
 def test_a_restart_works_when_a_rank_is_late(form, tmp_path):
     (tmp_path / "late.py").write_text(LATE_AFTER_A_CRASH)
-    port = dist.TCPStore("127.0.0.1", 0, is_master=True).port  # free again at once
-    flags = [*form, f"--master-port={port}", "--nproc-per-node=2", "--max-restarts=2"]
+    flags = [*form, f"--master-port={unused_port()}", "--nproc-per-node=2", "--max-restarts=2"]
     command = [sys.executable, "-m", "torch.distributed.run", *flags, tmp_path / "late.py"]
     with subprocess.Popen(command, env=python_environment(), stdout=subprocess.PIPE) as torchrun:
         try:

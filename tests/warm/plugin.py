@@ -65,5 +65,8 @@ def pytest_runtest_setup(item):
     """nbval starts a notebook's kernel as it sets up the first cell."""
     with pytest.MonkeyPatch.context() as patch:
         if item.path.suffix == ".ipynb":
+            from tests.warm.kernels import NotebookKernel
+
             patch.setattr(sys, "executable", warm_python())
+            patch.setattr("nbval.kernel.KernelManager", NotebookKernel)
         return (yield)

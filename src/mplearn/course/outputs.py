@@ -12,6 +12,7 @@ from nbformat import NotebookNode
 
 from mplearn.course import notebooks
 from mplearn.course.progress import OFF_VARIABLE
+from mplearn.course.sockets import private_sockets
 from mplearn.errors import Error
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -23,21 +24,23 @@ def refresh(path: Path) -> None:
     """Replace a lesson's outputs with new ones. If a cell fails, the file stays as it was."""
     notebook = notebooks.read(path)
     # With no folders to search, the kernel is this very Python, whatever else is installed.
-    kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-    client = NotebookClient(
-        notebook,
-        km=kernel,
-        timeout=_CELL_SECONDS,
-        extra_arguments=["--IPKernelApp.log_level=ERROR"],
-        record_timing=False,
-        store_widget_state=False,
-        coalesce_streams=True,
-        resources={"metadata": {"path": str(path.parent)}},
-    )
-    try:
-        client.execute(cleanup_kc=True, env=os.environ | {OFF_VARIABLE: "1"})
-    except CellExecutionError as error:
-        raise Error(f"{path} failed, and was left as it was.\n{error}") from None
+    specs = KernelSpecManager(kernel_dirs=[])
+    with private_sockets() as sockets:
+        kernel = AsyncKernelManager(kernel_spec_manager=specs, **sockets)
+        client = NotebookClient(
+            notebook,
+            km=kernel,
+            timeout=_CELL_SECONDS,
+            extra_arguments=["--IPKernelApp.log_level=ERROR"],
+            record_timing=False,
+            store_widget_state=False,
+            coalesce_streams=True,
+            resources={"metadata": {"path": str(path.parent)}},
+        )
+        try:
+            client.execute(cleanup_kc=True, env=os.environ | {OFF_VARIABLE: "1"})
+        except CellExecutionError as error:
+            raise Error(f"{path} failed, and was left as it was.\n{error}") from None
     notebook.metadata["language_info"] = {"name": "python"}
     for cell in notebook.cells:
         for data in (output.get("data", {}) for output in cell.get("outputs", ())):
