@@ -76,7 +76,7 @@ def test_the_simulator_says_what_the_table_says(name):
 
 def test_every_kind_and_every_statement_has_a_case():
     # `no_main_guard` is about how Python starts processes, which is the same on every backend.
-    assert KINDS.keys() - {claim.says for claim in CLAIMS.values()} == {"no_main_guard"}
+    assert KINDS.keys() - {claim.says for claim in CLAIMS.values()} == {"no_main_guard", "file_race"}
     statements = {
         node.value
         for package in ("simulator", "tracing")

@@ -209,7 +209,10 @@ def _watched(options: RunOptions, watch: bool | Watch) -> RunOptions:
 
     if not isinstance(watch, bool):  # `verify` has one of its own
         return replace(options, watches=[watch])
-    return replace(options, watches=standard_watches()) if watch else options
+    is_simulated = options.backend == "sim"
+    if not (watch and (is_simulated or options.cluster.gpus)):
+        return options
+    return replace(options, watches=standard_watches(options.processes or not is_simulated))
 
 
 def _needs_processes(asked: bool | None, survey: Survey, options: RunOptions) -> bool:

@@ -42,7 +42,7 @@ _NEEDS_A_PROCESS = {
         r"custom_op|Library|register_(module|optimizer)_\w*hook|register_(sharding|backend|pytree_node)"
     ),
     "uses mock": "mock",
-    "has a store of its own": "TCPStore|FileStore",
+    "uses a store": "TCPStore|FileStore|_get_default_store",
     "uses torch's profiler": "profiler",
     "uses context_parallel": "context_parallel",
 }

@@ -26,6 +26,7 @@ KINDS: dict[str, tuple[str, ...]] = {
     "group_creation": NCCL,
     "device": BOTH,
     "no_main_guard": BOTH,
+    "file_race": BOTH,
 }
 
 

@@ -23,7 +23,7 @@ _TAUGHT_CODE = tuple(_MPLEARN + package + os.sep for package in ("parallel", "mo
 
 _MACHINERY = tuple(
     _MPLEARN + package + os.sep
-    for package in ("simulator", "launch", "tracing", "torch_internals", "performance")
+    for package in ("simulator", "launch", "tracing", "torch_internals", "performance", "watching")
 )
 # The parts of torch that only pass a call on. `_` covers its private packages.
 _RELAYS = tuple(
@@ -69,6 +69,10 @@ UNKNOWN = Location("(unknown line)", 0, "")
 
 def is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file
+
+
+def is_machinery(file: str) -> bool:
+    return file.startswith(_MACHINERY)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,8 +1,9 @@
 """The watches of an ordinary run."""
 
 from mplearn.tracing.watches import Watch
+from mplearn.watching.file_hooks import FileWatch
 
 
-def standard_watches() -> list[Watch]:
-    watches: list[Watch] = []
+def standard_watches(in_processes: bool = True) -> list[Watch]:
+    watches: list[Watch] = [FileWatch(in_processes)]
     return watches
