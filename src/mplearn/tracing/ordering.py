@@ -131,7 +131,7 @@ class _AsOnNccl:
         return recv if event is send else send
 
 
-def _queue_cycle(replay: Replay) -> Hazard | None:
+def _queue_cycle(replay: QueueReplay) -> Hazard | None:
     stuck = replay.stuck()
     waits = [wait for wait, _ in stuck]
     if not (cycle := find_cycle(waits)):
