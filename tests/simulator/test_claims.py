@@ -16,6 +16,7 @@ from mplearn.tracing.hazard_kinds import KINDS
 from tests.simulator import claims
 from tests.simulator.claims import ABORTS, CLAIMS, HANGS, PASSES, RAISES, RAISES_ON_SOME, WRONG
 from tests.support import ROOT, one_line
+from tests.watching.training_programs import CASES as TRAINING_CASES
 
 pytestmark = [
     pytest.mark.usefixtures("shared_modules"),
@@ -76,7 +77,9 @@ def test_the_simulator_says_what_the_table_says(name):
 
 def test_every_kind_and_every_statement_has_a_case():
     # `no_main_guard` is about how Python starts processes, which is the same on every backend.
-    assert KINDS.keys() - {claim.says for claim in CLAIMS.values()} == {"no_main_guard", "file_race"}
+    # The watches' kinds are the same on every backend too, and have their cases in tests/watching.
+    elsewhere = {"no_main_guard", "file_race"} | {case.kind for case in TRAINING_CASES.values()}
+    assert KINDS.keys() - {claim.says for claim in CLAIMS.values()} == elsewhere - {None}
     statements = {
         node.value
         for package in ("simulator", "tracing")

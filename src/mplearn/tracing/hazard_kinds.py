@@ -27,6 +27,11 @@ KINDS: dict[str, tuple[str, ...]] = {
     "device": BOTH,
     "no_main_guard": BOTH,
     "file_race": BOTH,
+    "replica_drift": BOTH,
+    "skipped_step": BOTH,
+    "stale_optimizer": BOTH,
+    "same_batch": BOTH,
+    "same_order": BOTH,
 }
 
 

@@ -2,8 +2,9 @@
 
 from mplearn.tracing.watches import Watch
 from mplearn.watching.file_hooks import FileWatch
+from mplearn.watching.steps import StepWatch
 
 
 def standard_watches(in_processes: bool = True) -> list[Watch]:
-    watches: list[Watch] = [FileWatch(in_processes)]
+    watches: list[Watch] = [FileWatch(in_processes), StepWatch()]
     return watches
