@@ -7,22 +7,21 @@ import operator
 from collections.abc import Sequence
 
 from mplearn.errors import MismatchError
-from mplearn.tracing.diagnosis import call_rows, describe_skip
+from mplearn.tracing.call_tables import call_table, meeting_table
+from mplearn.tracing.diagnosis import describe_skip
+from mplearn.tracing.different_calls import explain
 from mplearn.tracing.events import Event, Shape
-from mplearn.tracing.hang_fixes import SAME_COLLECTIVES
 from mplearn.tracing.hang_summary import summarize_hang
 from mplearn.tracing.history import Histories
+from mplearn.tracing.purposes import fix_for_purpose, is_torchs
 from mplearn.tracing.strides import check_strides
-from mplearn.wording import format_tensor, paragraph, table
+from mplearn.tracing.unlike import differ_in_line, differ_in_purpose
+from mplearn.wording import format_tensor, paragraph
 
 _FAILS_ON = "gloo (an abort or wrong numbers) and NCCL (a hang or wrong numbers)"
 _CAN_HANG = "gloo and NCCL, with a hang, an abort or wrong numbers"
 # By `MismatchError.cause`: what the ranks disagree about, and the fix.
 _MISMATCHES = {
-    "collective_mismatch": (
-        "which collective to run",
-        f"{SAME_COLLECTIVES} The backward pass can call collectives too.",
-    ),
     "dtype_mismatch": (
         "the dtype",
         "Only the bytes are sent, not the dtype. Give the buffer the same dtype on every rank, "
@@ -47,6 +46,11 @@ _P2P_SHAPE = (
 _OTHER_LINES = (
     "The ranks reached this collective from different lines. First check that those lines are "
     "meant to match, because a rank may have skipped a collective."
+)
+_DIFFERENT_CALLS = "Different calls meet: the ranks disagree about which collective to run."
+_MAY_HAVE_SKIPPED = (
+    "Collectives are matched only by their order. A rank may have skipped one, or made one more "
+    "than the others."
 )
 _CAUSE_BY_ATTRIBUTE = {
     "kind": "collective_mismatch",
@@ -105,10 +109,6 @@ def _find_misfit(events: Sequence[Event]) -> str:
     return ""
 
 
-def _from_different_lines(events: Sequence[Event]) -> bool:
-    return not events[0].is_transfer and len({event.stack for event in events}) > 1
-
-
 def _mismatch(
     events: Sequence[Event],
     traces: Histories,
@@ -120,25 +120,30 @@ def _mismatch(
         op = f", {event.op}" if event.op and cause == "reduce_op_mismatch" else ""
         return f"{event.describe()}  {format_tensor(event.shape, event.dtype)}{op}".rstrip()
 
-    subject, fix = _MISMATCHES[cause]
+    rows = (call_table if events[0].is_transfer else meeting_table)(events, describe)
+    others = [] if events[0].is_transfer else events[1:]
     skipped = describe_skip(events[0], traces)
-    if skipped:  # the calls were never meant to match, so making them agree would hide the mistake
-        fix = _MISMATCHES["collective_mismatch"][1]
-    elif cause == "shape_mismatch" and events[0].is_transfer:
-        fix = _P2P_SHAPE
-    elif cause != "collective_mismatch" and _from_different_lines(events):
-        detail = f"{detail}\n{_OTHER_LINES}".lstrip()
-    if cause in ("collective_mismatch", "root_mismatch"):
-        fails_on = _CAN_HANG
-    lines = [
-        f"The ranks disagree about {subject}.",
-        table(call_rows(events, describe)),
-        detail,
-        skipped,
-        f"Fails on: {fails_on}.",
-        f"Fix: {fix}",
-    ]
+    earlier, advice = explain(events, traces)
+    evidence = [earlier or skipped, *advice.evidence]
+    is_sure = bool(earlier) or any(differ_in_purpose(events[0], other) for other in others)
+    if is_sure or skipped or any(differ_in_line(events[0], other) for other in others):
+        # The calls were never meant to match, so making their buffers agree would hide the mistake.
+        headline, fix, fails_on = _DIFFERENT_CALLS, advice.fix, _CAN_HANG
+        detail = "" if any(evidence) or is_sure else _MAY_HAVE_SKIPPED
+        cause = "skipped_collective" if skipped else "collective_mismatch" if is_sure else cause
+    else:
+        subject, fix = _MISMATCHES[cause]
+        headline, evidence = f"The ranks disagree about {subject}.", []
+        if torchs := next(filter(is_torchs, events), None):
+            fix = fix_for_purpose(torchs)
+        elif cause == "shape_mismatch" and events[0].is_transfer:
+            fix = _P2P_SHAPE
+        elif others and len({event.stack for event in events}) > 1:
+            detail = f"{detail}\n{_OTHER_LINES}".lstrip()
+        if cause == "root_mismatch":
+            fails_on = _CAN_HANG
+    lines = [headline, rows, detail, *evidence, f"Fails on: {fails_on}.", f"Fix: {fix}"]
     text, ranks = paragraph("\n".join(filter(None, lines))), tuple(e.rank for e in events)
-    error = MismatchError(text, ranks, "skipped_collective" if skipped else cause)
+    error = MismatchError(text, ranks, cause)
     error._hang = summarize_hang("These calls are matched, but differ", events, traces)
     return error

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from mplearn.errors import DeadlockError
+from mplearn.tracing.call_tables import call_rows as call_rows
+from mplearn.tracing.call_tables import call_table
+from mplearn.tracing.different_calls import explain
 from mplearn.tracing.events import Event
 from mplearn.tracing.hang_fixes import (
     SAME_COLLECTIVES,
@@ -18,10 +21,11 @@ from mplearn.tracing.hang_fixes import (
 from mplearn.tracing.hang_summary import HangSummary, summarize_hang
 from mplearn.tracing.history import MOST_COMPARED, Histories, Stacks, is_ahead
 from mplearn.tracing.locations import Location
+from mplearn.tracing.source import in_branches
+from mplearn.tracing.unlike import are_alike
 from mplearn.wording import count, format_group, format_ranks, paragraph, table
 
 _LISTED_ONE_BY_ONE = 4
-_SHOWN_ROWS = 12
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,9 @@ def deadlock(waits: Sequence[Wait], returned: Collection[int], traces: Histories
     calls = calls_on_cycle(waits, cycle)
     skips = (describe_skip(event, traces) for event in [first.event, *calls[:_LISTED_ONE_BY_ONE]])
     skipped = next(filter(None, skips), "")
-    lines += [_tally(first, traces), skipped]
+    stuck = calls or [first.event]
+    earlier, advice = explain(stuck, traces, returned)
+    lines += [_tally(first, traces), earlier or skipped, *advice.evidence]
     if fix := _surplus_send_fix(waits, returned, traces):
         cause = "surplus_send"
     elif calls:
@@ -56,6 +62,8 @@ def deadlock(waits: Sequence[Wait], returned: Collection[int], traces: Histories
     else:
         cause = _missing_call_cause(first.event, skipped)
         fix = fix_for_missing_call(first.event, cause)
+    if advice.is_specific and not any(event.kind == "new_group" for event in stuck):
+        fix = advice.fix
     fails_on = "gloo; NCCL ignores tags" if cause == "tag_mismatch" else "gloo and NCCL"
     text = "\n".join([headline, *filter(None, lines), f"Fails on: {fails_on}.", f"Fix: {fix}"])
     error = DeadlockError(paragraph(text), tuple(waits), cycle, cause)
@@ -100,29 +108,7 @@ def format_cycle(cycle: Sequence[int]) -> str:
 
 
 def wait_table(waits: Sequence[Wait], returned: Collection[int] = ()) -> str:
-    rows = call_rows([wait.event for wait in waits], lambda event: f"in {event.describe()}")
-    return table([*rows, (format_ranks(returned), "returned", "")] if returned else rows)
-
-
-def call_rows(events: Iterable[Event], describe: Callable[[Event], str]) -> list[tuple[str, ...]]:
-    """A row of ranks, call and line for each event. Similar ranks share a row."""
-    by_line: defaultdict[object, defaultdict[str, list[int]]]
-    by_line = defaultdict(lambda: defaultdict(list))
-    locations = {}
-    for event in events:
-        line = event.location, event.kind, event.shape, event.dtype
-        by_line[line][describe(event)].append(event.rank)
-        locations[line] = event.location.with_source()
-    rows: list[tuple[str, ...]] = []
-    for line, location in locations.items():
-        calls = list(by_line[line].items())
-        shown = calls if len(calls) <= _LISTED_ONE_BY_ONE else calls[:2]
-        rows += [(format_ranks(ranks), call, location) for call, ranks in shown]
-        if others := [rank for _, ranks in calls[len(shown) :] for rank in ranks]:
-            rows.append((format_ranks(others), "the same, with other peers", location))
-    if len(rows) > _SHOWN_ROWS:
-        rows[_SHOWN_ROWS:] = [("...", f"and {len(rows) - _SHOWN_ROWS} more", "")]
-    return rows
+    return call_table([wait.event for wait in waits], lambda e: f"in {e.describe()}", returned)
 
 
 def calls_on_cycle(waits: Sequence[Wait], cycle: Sequence[int]) -> list[Event]:
@@ -226,6 +212,9 @@ def describe_skip(event: Event, traces: Histories) -> str:
         arrived = [history for history in histories if len(history) > turn]
         for ahead, behind in itertools.permutations(arrived, 2):
             if is_ahead(ahead, behind, turn):
+                one, other = (collectives[by_history[h][0]][turn] for h in (ahead, behind))
+                if are_alike(one, other) or in_branches(one.stack, other.stack):
+                    continue  # one collective, which the ranks take turns to make from two lines
                 skipped, instead = _first_difference(behind[turn], ahead[turn])
                 rows = [
                     (format_ranks(by_history[behind]), skipped.with_source()),

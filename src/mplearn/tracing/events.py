@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
+from mplearn.torch_internals.purposes import Purpose
 from mplearn.tracing.locations import UNKNOWN, Location
 from mplearn.tracing.memory_order import Strides
 from mplearn.wording import format_bytes, format_group, format_tensor, table
@@ -16,6 +18,23 @@ Shape = tuple[int, ...]
 GroupKey = tuple[str, tuple[int, ...]]
 
 _SHOWN_EVENTS = 40
+
+
+class FunctionCall(NamedTuple):
+    """One `apply` of an autograd function that communicates in its forward pass."""
+
+    location: Location
+    turn: int  # equal on the ranks whose forward calls met
+    requires_grad: bool
+
+
+class PassCounts(NamedTuple):
+    """A rank's, so far."""
+
+    forward: int = 0  # through DDP
+    no_sync: int = 0
+    backward: int = 0
+    without_gradient: tuple[str, ...] = ()  # the parameters that DDP still waits for
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +68,24 @@ class Event:
     bound: bool = field(default=False, repr=False, compare=False)
     _strides: Strides | None = field(default=None, repr=False, compare=False)  # unless contiguous
     _library_line: Location = field(default=UNKNOWN, repr=False, compare=False)  # if no `stack`
+    purpose: Purpose | None = field(default=None, repr=False, compare=False)  # what it carries
+    _function: FunctionCall | None = field(default=None, repr=False, compare=False)  # either pass
+    _may_be_zeros: bool = field(default=False, repr=False, compare=False)
+    _passes: PassCounts | None = field(
+        default=None, repr=False, compare=False
+    )  # up to the next call
 
     @property
     def location(self) -> Location:
         return self.stack[0] if self.stack else self._library_line
+
+    @property
+    def role(self) -> str:
+        return self.purpose.role if self.purpose else ""
+
+    @property
+    def occasion(self) -> str:
+        return self.purpose.occasion if self.purpose else ""
 
     @property
     def bytes(self) -> int:

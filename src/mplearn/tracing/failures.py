@@ -7,6 +7,7 @@ import re
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import FrameType
 
 from mplearn.errors import RankError
 from mplearn.tracing.locations import Location, PackageLine, own_lines
@@ -75,6 +76,7 @@ class Failure:
     message: str
     stack: tuple[Location, ...]  # innermost first
     traceback: str
+    diagnosis: str = ""  # what only the rank could find out, and its fix
 
     @classmethod
     def of(cls, rank: int, error: BaseException) -> Failure:
@@ -90,13 +92,27 @@ class Failure:
             ),
             stack=own_lines([frame for frame, _ in steps], [line for _, line in steps]),
             traceback="".join(traceback.format_exception(error)),
+            diagnosis=_unused_parameters(chain[-1], [frame for frame, _ in steps]),
         )
 
     def as_error(self) -> RankError:
         lines = [f"Rank {self.rank} raised {self.exception}.", *format_stack(self.stack)]
         fixes = [fix for pattern, fix in _ADVICE.items() if re.search(pattern, self.message)]
-        lines += [self.message, *(paragraph(f"Fix: {fix}") for fix in fixes[:1])]
+        advice = [self.diagnosis] if self.diagnosis else [f"Fix: {fix}" for fix in fixes[:1]]
+        lines += [self.message, *map(paragraph, advice)]
         return RankError("\n".join(lines), self.rank, self.traceback, self.exception)
+
+
+def _unused_parameters(error: BaseException, frames: list[FrameType]) -> str:
+    if "Expected to have finished reduction" not in str(error):
+        return ""
+    # These import torch, which a command must not do before it has checked its flags.
+    from mplearn.torch_internals.reducers import unused_parameters
+    from mplearn.tracing.hang_fixes import UNUSED_PARAMETERS
+    from mplearn.tracing.purposes import format_unused
+
+    names = unused_parameters(error, frames)
+    return f"{format_unused(names)}\nFix: {UNUSED_PARAMETERS}" if names else ""
 
 
 def format_stack(stack: Sequence[Location]) -> list[str]:

@@ -14,6 +14,11 @@ SAME_COLLECTIVES = (
     "collective that only some ranks reach: under an `if`, after an early return, or in a loop "
     "whose length depends on the rank's data."
 )
+UNUSED_PARAMETERS = (
+    "DDP waits for a gradient for every parameter. If some are unused in some steps, pass "
+    "`find_unused_parameters=True` to DDP. If they are never used, remove them, or call "
+    "`requires_grad_(False)` on them before you create DDP."
+)
 _SAME_GROUPS = (
     "Every rank must call dist.new_group for every group, in the same order, even for a group that "
     "it is not in. Create all groups at start-up, outside any `if` on the rank."

@@ -23,6 +23,7 @@ KINDS: dict[str, tuple[str, ...]] = {
     "not_contiguous": NCCL,
     "shape": GLOO,
     "unsupported": GLOO,
+    "unlike_calls": BOTH,
     "group_creation": NCCL,
     "device": BOTH,
     "no_main_guard": BOTH,

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mplearn.torch_internals.groups import asked_backends, is_bound
 from mplearn.torch_internals.operators import Request, in_backward
+from mplearn.tracing.clues import ClueFinder
 from mplearn.tracing.events import Event, Shape
 from mplearn.tracing.locations import UNKNOWN, library_line, own_lines, owner_of, walk
 from mplearn.tracing.memory_order import strides_of
@@ -64,6 +65,7 @@ class Recorder:
         self._groups: dict[dist.ProcessGroup, _Group] = {}
         self._batch_frame: FrameType | None = None
         self._batches = 0
+        self._clues = ClueFinder()
 
     def record(self, request: Request) -> Event:
         frames = walk(sys._getframe(1))
@@ -76,6 +78,7 @@ class Recorder:
         by_gpu = known.on_gpu != known.on_cpu and self._on_gpu(tensors)
         gives, takes = _shard_shapes(request, len(group))
         stack = own_lines(frames)
+        clues = self._clues.of(request, frames, stack, is_native=caller.function is None)
         event = Event(
             rank=self.rank,
             index=self._calls,
@@ -101,6 +104,10 @@ class Recorder:
             bound=known.bound,
             _strides=strides_of(request),
             _library_line=UNKNOWN if stack else library_line(frames),
+            purpose=clues.purpose,
+            _function=clues.function,
+            _may_be_zeros=clues.may_be_zeros,
+            _passes=clues.passes,
         )
         _this_thread.calls = self._calls = self._calls + 1
         return event

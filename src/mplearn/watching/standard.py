@@ -1,5 +1,7 @@
 """The watches of an ordinary run."""
 
+from mplearn.tracing.passes import PassWatch
+from mplearn.tracing.unlike_watch import UnlikeWatch
 from mplearn.tracing.watches import Watch
 from mplearn.watching.file_hooks import FileWatch
 from mplearn.watching.steps import StepWatch
@@ -7,4 +9,5 @@ from mplearn.watching.steps import StepWatch
 
 def standard_watches(in_processes: bool = True) -> list[Watch]:
     watches: list[Watch] = [FileWatch(in_processes), StepWatch()]
+    watches += [UnlikeWatch(), PassWatch()]
     return watches
