@@ -10,8 +10,9 @@ from torch import nn
 from torch.distributed.tensor import Partial, Shard
 
 import mplearn
+from mplearn.checking.running.reference import Reference
 from mplearn.parallel import copy_to_group, gather_from_group, reduce_from_group, take_shard
-from tests.checking.handwritten import assert_finding
+from tests.checking.handwritten import Block, SplitBlock, assert_finding, randn
 
 X = torch.randn(4, 5, generator=torch.Generator().manual_seed(0))
 
@@ -249,3 +250,29 @@ def test_an_unused_copy_is_not_told_to_send_its_gradient():
     full = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
     lead = mplearn.compare(full, KeepsTheFullLayer, X).findings[0]
     assert_finding(lead, "missing_gradient", "holds_more_than_its_shard", "does not use")
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "explaining.search.first_departure",
+        "explaining.unsummed._nearest_first",
+        "judging.error_patterns._missing_gradient",
+    ],
+)
+def test_an_error_in_a_diagnosis_is_reported_and_the_verdict_stands(broken, monkeypatch):
+    def fail(*args):
+        raise RuntimeError("a bug of ours")
+
+    monkeypatch.setattr(f"mplearn.checking.{broken}", fail)
+    with pytest.warns(RuntimeWarning, match="a bug of ours"):
+        report = mplearn.compare(Block(), lambda m: SplitBlock(m, lambda x: x), randn(4, 6), [2])
+    assert report.findings[0].kind == "partial_gradient"
+    assert "a bug of ours" in report.notes[0] and "a bug of ours" in report.advice()
+
+
+def test_an_error_in_a_changed_run_of_the_reference_is_not_taken_for_a_bad_guess():
+    reference = Reference(Block(), [randn(4, 6)], torch.Generator())
+    assert reference.rerun(inputs=[randn(4, 5).double()], handle=lambda f, a, k: f(*a, **k)) is None
+    with pytest.raises(ZeroDivisionError):
+        reference.rerun(handle=lambda *call: 1 / 0)

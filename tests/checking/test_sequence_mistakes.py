@@ -267,3 +267,46 @@ def test_ring_attentions_backward(causal, layout):
     assert_lead(check("softmax"), "wrong_gradient", "ring_backward_local_softmax", everything)
     assert_lead(check("stay"), "wrong_gradient", "ring_kv_gradients_not_returned")
     assert "dK" not in assert_lead(check("other"), "wrong_gradient", "unknown", "dQ").message
+
+
+class Layer(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(6), nn.Linear(6, 24), nn.Linear(8, 6)
+        self.attend = attend
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        return x + self.out(self.attend(q, k, v).transpose(1, 2).flatten(2))
+
+
+def fused_attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def attention_by_einsum(q, k, v):
+    scores = torch.einsum("bhqd,bhkd->bhqk", q, k) / 2 + torch.full((12, 12), -torch.inf).triu(1)
+    return torch.einsum("bhqk,bhkd->bhqd", scores.softmax(-1), v)
+
+
+@pytest.mark.parametrize(
+    "attend", [fused_attention, pytest.param(attention_by_einsum, marks=pytest.mark.full)]
+)
+def test_ring_attentions_backward_inside_a_model(attend):
+    model = nn.Sequential(nn.Embedding(9, 6), Layer(attend), Layer(attend), nn.Linear(6, 9))
+    ids, along = torch.arange(24).view(2, 12) * 5 % 9, Indexed(1, zigzag)
+
+    def check(mistake):
+        def shard(full):
+            for layer in full[1:3]:
+                layer.attend = lambda *qkv: Ring.apply(*qkv, mistake, True, "zigzag")
+            return full
+
+        return mplearn.compare(model, shard, ids, [3], along, along, sum_gradients)
+
+    assert check(None)
+    assert_lead(check("keys"), "wrong_gradient", "ring_backward_local_kv", "2.qkv")
+    assert_lead(check("one block"), "wrong_gradient", "ring_backward_skips_blocks")
+    assert_lead(check("softmax"), "wrong_gradient", "ring_backward_local_softmax")
+    assert_lead(check("stay"), "wrong_gradient", "ring_kv_gradients_not_returned", "dK and dV are")
+    assert "dK" not in assert_lead(check("other"), "wrong_gradient", "unknown", "dQ").message

@@ -9,7 +9,9 @@ from torch.distributed.tensor import Replicate
 from mplearn.checking.experiment import Experiment
 from mplearn.checking.judging.budgets import Budget
 from mplearn.checking.layouts import Layout
+from mplearn.checking.precision import allowing_for_rounding
 from mplearn.checking.report import Case, Report
+from mplearn.checking.running.footprint import warn_if_short_of_memory
 from mplearn.checking.running.optimizer_steps import OnModule
 from mplearn.checking.running.setting import Setting
 from mplearn.errors import UsageError
@@ -46,7 +48,8 @@ def compare(
     """Check that `shard(reference)` gives the reference's output and gradients, and say why not.
 
     It works on a float64 copy with random parameters, and works out by itself which part of them
-    each rank holds. It stops at the first of `world_sizes` that fails.
+    each rank holds. It allows for the rounding of mixed precision. It stops at the first of
+    `world_sizes` that fails.
 
     shard: runs on each rank. Takes a copy of the reference, and returns that rank's module.
     example: the reference's input, or a tuple of inputs.
@@ -86,10 +89,15 @@ def compare(
         reference_optimizer=reference_optimizer,
         reference_before_step=reference_before_step,
         dropout=dropout,
+        exact_reference=True,
+        starves_experts=True,
     )
+    warn_if_short_of_memory(reference, max(sizes), steps if optimizer else 0)
     setting = Setting(backend, seed, timeout, share_gpu, gpus)
     cases = (
-        experiment.run(members_of(size, subgroup), setting, budget(size) if budget else Budget())
+        allowing_for_rounding(
+            experiment, members_of(size, subgroup), setting, budget(size) if budget else Budget()
+        )
         for size in sizes
     )
     return until_failure(type(reference).__name__, cases)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +14,16 @@ from torch.distributed.tensor import Partial, Replicate
 
 from mplearn.checking.explaining.search import diagnosed
 from mplearn.checking.explaining.warm_up import one_send_too_many
+from mplearn.checking.idle_experts import with_idle_experts
 from mplearn.checking.judging import budgets
 from mplearn.checking.judging.accumulation import SECOND_PASS, accumulation_findings
 from mplearn.checking.judging.budgets import Budget
 from mplearn.checking.judging.dropout import DROPOUT, dropout_findings, reference_masks
 from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.judging.first_pass import PassJudge
+from mplearn.checking.judging.guard import guarded, noting_errors
 from mplearn.checking.judging.ownership import Ownership
+from mplearn.checking.judging.tensor_diff import TOLERANCE, Comparison
 from mplearn.checking.judging.updates import StepJudge
 from mplearn.checking.layouts import Layout, check_layout, distribute
 from mplearn.checking.report import Case, Finding
@@ -27,13 +31,32 @@ from mplearn.checking.running.optimizer_steps import OnModule, StepRecord, Train
 from mplearn.checking.running.ranks import Observation, Trial
 from mplearn.checking.running.reference import Reference, upstream_gradient
 from mplearn.checking.running.setting import Setting
+from mplearn.checking.running.stash import Stash, stash_for
 from mplearn.errors import UsageError
+from mplearn.torch_internals.lazy_copies import broke_a_lazy_copy
+from mplearn.tracing import Trace
 
 _REPLICATED = Replicate()
 _NEEDS_OWN_SEEDS = (
     "Dropout is right only if each rank's default generator has its own seed. It goes wrong after "
     "one `torch.manual_seed` for all."
 )
+
+
+@dataclass(frozen=True)
+class JudgedRun:
+    """One run of the ranks, and what is wrong with its values. No cause is searched for yet."""
+
+    trial: Trial
+    setting: Setting
+    seen: list[Observation]  # empty if the run failed
+    trace: Trace
+    findings: list[Finding]  # about the run itself
+    evidence: Evidence | None = None
+    wrong: list[Finding] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    broken: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -55,6 +78,8 @@ class Experiment:
     reference_before_step: OnModule | None = None
     dropout: bool = False
     accumulates: bool = True  # False where `step` also reduces the gradients, once per batch
+    exact_reference: bool = False  # its casts to narrower floats are taken out
+    starves_experts: bool = False  # a case that passes runs again with experts that get no tokens
     _references: dict[int, Reference] = field(default_factory=dict, init=False)  # by seed
     _trained: dict[int, list[StepRecord]] = field(default_factory=dict, init=False)  # by seed
 
@@ -75,26 +100,47 @@ class Experiment:
     def run(
         self, members: tuple[int, ...], setting: Setting, budget: Budget, detail: str = ""
     ) -> Case:
-        label = setting.label(members) + detail
-        generator = torch.Generator().manual_seed(setting.seed)
-        inputs = self.example if isinstance(self.example, tuple) else (self.example,)
-        layouts = self._input_layouts(inputs)
+        with stash_for(self.module) as stash:
+            trial = self.trial(members, setting, stash)
+            return self.concluded(self.attempt(trial, setting, budget), budget, detail)
+
+    def reference(self, setting: Setting) -> Reference:
         if setting.seed not in self._references:
-            self._references[setting.seed] = Reference(self.module, inputs, generator)
-        reference = self._references[setting.seed]
+            generator = torch.Generator().manual_seed(setting.seed)
+            self._references[setting.seed] = Reference(
+                self.module, self._inputs, generator, self.exact_reference
+            )
+        return self._references[setting.seed]
+
+    @property
+    def _inputs(self) -> tuple[Any, ...]:
+        return self.example if isinstance(self.example, tuple) else (self.example,)
+
+    def trial(
+        self,
+        members: tuple[int, ...],
+        setting: Setting,
+        stash: Stash,
+        variant: Reference | None = None,  # in place of the reference, and with no optimizer
+    ) -> Trial:
+        layouts, reference = self._input_layouts(self._inputs), variant or self.reference(setting)
         check_layout(self.output, reference.output, "output")
         if self.step and reference.output.dim():
             raise UsageError("With step=, the reference must return its own loss: a scalar.")
+        generator = torch.Generator().manual_seed(setting.seed + 1)
         pieces = [
             distribute(*pair, len(members), generator) for pair in zip(reference.inputs, layouts)
         ]
-        outputs = [reference.output]
-        if one_device := self._one_device_loop():
+        outputs, loop = [reference.output], None
+        if self.optimizer and not variant and (one_device := self._one_device_loop()):
             if setting.seed not in self._trained:
                 self._trained[setting.seed] = one_device.train(reference)
             outputs = [s.output for s in self._trained[setting.seed] if s.output is not None]
-        trial = Trial(
-            reference.module,
+            loop = TrainingLoop(self.optimizer, self.before_step, self.steps)
+        module, weights = stash.hollowed(reference.module)
+        stash.tidy()
+        return Trial(
+            module,
             self.shard,
             members,
             [[by_rank[member] for by_rank in pieces] for member in range(len(members))],
@@ -103,55 +149,103 @@ class Experiment:
             self.after_backward,
             self.off_limits,
             reference.set_mode,
-            TrainingLoop(self.optimizer, self.before_step, self.steps) if self.optimizer else None,
+            loop,
             strict=setting.strict,
+            stash=stash,
+            weights=weights,
         )
-        seen, trace, findings = setting.observe(trial, members, budget.peak_bytes is not None)
+
+    def attempt(self, trial: Trial, setting: Setting, budget: Budget) -> JudgedRun:
+        observe = partial(setting.observe, trial, trial.members, budget.peak_bytes is not None)
+        observed = observe()
+        if trial.weights and any(broke_a_lazy_copy(finding.error) for finding in observed[2]):
+            trial.stash.copy_eagerly()
+            observed = observe()
+        trial.stash.tidy()
+        return self.judged(JudgedRun(trial, setting, *observed))
+
+    def judged(self, attempt: JudgedRun, tolerance: float = TOLERANCE) -> JudgedRun:
+        trial, setting, seen = attempt.trial, attempt.setting, attempt.seen
         if not seen:
-            if self.step:
-                findings = [one_send_too_many(f, reference.batch_size) for f in findings]
-            return Case(label, findings)
+            return attempt
+        reference = self.reference(setting)
+
+        def probe() -> list[Observation]:
+            loop = trial.loop if wrong and wrong[0].tensor not in comparisons else None
+            trial.stash.tidy()
+            return setting.observe(replace(trial, probe=True, loop=loop), trial.members)[0]
+
+        comparisons: dict[str, Comparison] = {}
         evidence = Evidence(
             reference,
             seen,
             Ownership(reference, seen),
-            layouts,
+            self._input_layouts(self._inputs),
             self.output,
-            trace,
+            attempt.trace,
             bool(self.step),
-            probe=lambda: setting.observe(replace(trial, probe=True, loop=None), members)[0],
+            comparisons,
+            probe,
+            tolerance,
         )
-        judge = PassJudge(evidence)
-        wrong, checked, notes = judge.findings(), judge.checked(), []
-        if one_device:
-            steps = StepJudge(
-                evidence, one_device, self._trained[setting.seed], bool(self.before_step)
-            )
-            unsynchronised = {finding.tensor for finding in wrong}
-            wrong, notes = steps.findings(wrong), steps.notes()
-            unsynchronised -= {finding.tensor for finding in wrong}  # left to the optimizer
-            checked = [name for name in checked if name not in unsynchronised] + steps.checked
-        findings += diagnosed(evidence, wrong)
-        if self.dropout and not findings:
-            findings, more_notes = self._with_dropout(trial, setting, evidence)
-            checked, notes = [*checked, DROPOUT], [*notes, *more_notes]
-        phases = budgets.PHASES_WITH_STEP[: 3 if one_device else 2]
+        with noting_errors() as broken:
+            judge = PassJudge(evidence)
+            wrong, checked, notes = judge.findings(), judge.checked(), []
+            if trial.loop and (one_device := self._one_device_loop()):
+                steps = StepJudge(
+                    evidence, one_device, self._trained[setting.seed], bool(self.before_step)
+                )
+                unsynchronised = {finding.tensor for finding in wrong}
+                wrong, notes = steps.findings(wrong), steps.notes()
+                unsynchronised -= {finding.tensor for finding in wrong}  # left to the optimizer
+                checked = [name for name in checked if name not in unsynchronised] + steps.checked
+        return replace(
+            attempt, evidence=evidence, wrong=wrong, checked=checked, notes=notes, broken=broken
+        )
+
+    def concluded(self, attempt: JudgedRun, budget: Budget, detail: str = "") -> Case:
+        """With the causes of what is wrong, or else with the further runs that are due."""
+        trial, setting, evidence = attempt.trial, attempt.setting, attempt.evidence
+        seen, trace, findings = attempt.seen, attempt.trace, [*attempt.findings]
+        label = setting.label(trial.members) + detail
+        if not evidence:
+            if self.step:
+                batch = self.reference(setting).batch_size
+                findings = [one_send_too_many(finding, batch) for finding in findings]
+            return Case(label, findings)
+        checked, notes = attempt.checked, attempt.notes
+        with noting_errors() as broken:
+            findings += diagnosed(evidence, attempt.wrong)
+            if self.dropout and not findings:
+                findings, more_notes = self._with_dropout(trial, setting, evidence)
+                checked, notes = [*checked, DROPOUT], [*notes, *more_notes]
+            if self.starves_experts and not findings:
+                prepared = partial(self.trial, trial.members, setting, trial.stash)
+                starved = guarded(with_idle_experts, evidence, setting, prepared) or Case("", [])
+                if starved.findings:
+                    return replace(starved, label=label)
+                checked, notes = [*checked, *starved.checked], [*notes, *starved.notes]
         findings += budgets.overspending(trace, seen, budget)
         is_due = setting.strict and self.accumulates and not findings
         if is_due and (later := _second_pass(trial, setting, seen)):
             return Case(label, later, premise=SECOND_PASS)
-        sent = budgets.costs(trace, budget, phases, by_hand=bool(self.step))
         return Case(
             label,
             findings,
             checked,
-            [*sent, *budgets.memory_costs(seen, budget)],
+            self.costs(attempt, budget),
             trace,
             [observation.held_bytes for observation in seen],
             [observation.peak.bytes for observation in seen if observation.peak],
             notes,
-            zero_gradients=judge.zero_gradients(),
+            zero_gradients=PassJudge(evidence).zero_gradients(),
+            broken_diagnoses=[*dict.fromkeys(attempt.broken + broken)],
         )
+
+    def costs(self, attempt: JudgedRun, budget: Budget) -> list[tuple[str, str]]:
+        phases = budgets.PHASES_WITH_STEP[: 3 if self.optimizer else 2]
+        sent = budgets.costs(attempt.trace, budget, phases, by_hand=bool(self.step))
+        return [*sent, *budgets.memory_costs(attempt.seen, budget)]
 
     def _one_device_loop(self) -> TrainingLoop | None:
         optimizer = self.reference_optimizer or self.optimizer
@@ -166,6 +260,7 @@ class Experiment:
         trial = replace(
             trial,
             module=reference.twin().train(),
+            weights={},
             set_mode=nn.Module.train,
             loop=None,
             watch_masks=True,

@@ -126,6 +126,7 @@ class Case:
     _: KW_ONLY
     premise: str = ""  # what is special about this case, to be said if it fails
     zero_gradients: list[str] = field(default_factory=list)  # on one device, among `checked`
+    broken_diagnoses: list[str] = field(default_factory=list)  # each stopped with an error
 
     def rows(self) -> list[tuple[str, str, bool | None]]:
         """For each thing looked at: its name, the verdict, and whether that is good."""
@@ -161,7 +162,11 @@ class Report:
 
     @property
     def notes(self) -> list[str]:
-        return list(dict.fromkeys(note for case in self.cases for note in case.notes))
+        return list(
+            dict.fromkeys(
+                note for case in self.cases for note in case.notes + case.broken_diagnoses
+            )
+        )
 
     @property
     def passed(self) -> bool:
@@ -191,7 +196,8 @@ class Report:
         )
         if any(f.advice != lead.advice for f in others) and lead.tensor != "run" and not apart:
             advice = f"Start with `{lead.tensor}`: the other errors may follow from it.\n{advice}"
-        return f"{self.cases[-1].premise}\n{advice}".lstrip("\n")
+        case = self.cases[-1]
+        return "\n".join([case.premise, advice, *case.broken_diagnoses]).lstrip("\n")
 
     def shown_tokens(self) -> tuple[str, TokenMap] | None:
         """The first tensor of which it is known which tokens are wrong."""

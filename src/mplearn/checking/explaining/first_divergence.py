@@ -15,6 +15,7 @@ from torch.distributed.tensor import Partial
 
 from mplearn.checking.explaining.intermediates import Match, Numbers, one_devices_numbers
 from mplearn.checking.judging.evidence import Evidence
+from mplearn.checking.judging.ownership import format_names
 from mplearn.checking.report import Departure, Finding
 from mplearn.checking.running.probes import ModuleCall, Recording
 from mplearn.wording import format_ranks
@@ -117,11 +118,11 @@ def _vouched_for(recording: Recording, verdicts: dict[int, Match], backward: boo
     return good
 
 
-def _held(evidence: Evidence, passage: _Passage) -> Tensor:
-    """The places of the reference's elements that this submodule holds."""
-    mine = evidence.ownership.places[passage.member].items()
-    held = [at[at >= 0] for name, at in mine if name.startswith(f"{passage.call.module}.")]
-    return torch.cat([torch.empty(0).long(), *held])
+def _held(evidence: Evidence, passage: _Passage) -> list[str]:
+    """The reference's parameters of which this submodule holds some part."""
+    mine, inside = evidence.ownership.owners[passage.member], f"{passage.call.module}."
+    held = {owner for name, owners in mine.items() if name.startswith(inside) for owner in owners}
+    return [name for name in evidence.reference.parameters if name in held]
 
 
 def _has_a_counterpart(evidence: Evidence, passage: _Passage) -> bool:
@@ -179,7 +180,7 @@ def _own_parameter(evidence: Evidence, lead: Finding, passages: list[_Passage]) 
         p
         for p in passages
         if evidence.seen[p.member].rank in lead.ranks and p.given
-        if name in evidence.ownership.owners_of(_held(evidence, p))
+        if name in _held(evidence, p)
     ]
     if not holders:
         return None
@@ -199,6 +200,6 @@ def _name(evidence: Evidence, passage: _Passage, with_call: bool = True) -> str:
     calls = sum(c.module == call.module for c in evidence.recordings[passage.member].calls)
     if calls > 1 and with_call:
         remarks.append(f"call {call.number + 1} of {calls}")
-    if not all(name.startswith(f"{call.module}.") for name in evidence.ownership.owners_of(held)):
-        remarks.append(f"which holds the reference's {evidence.ownership.names_at(held)}")
+    if not all(name.startswith(f"{call.module}.") for name in held):
+        remarks.append(f"which holds the reference's {format_names(held)}")
     return f"Your submodule `{call.module}`" + (f" ({', '.join(remarks)})" if remarks else "")

@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge
 
 from mplearn.checking.judging.evidence import Evidence, Split, graph_nodes
 from mplearn.checking.report import Finding
-from mplearn.checking.running.reference import copies, like_a_rank, upstream_gradient
+from mplearn.checking.running.reference import copies, upstream_gradient
 from mplearn.wording import format_list
 
 _CUTS = ("Split", "Unbind", "Slice", "Select", "IndexBackward", "IndexSelect")  # autograd's nodes
@@ -62,7 +62,7 @@ def _parts(evidence: Evidence) -> dict[str, list[Tensor]]:
     model = evidence.reference.twin()
     names = {model.get_parameter(name): name for name in evidence.splits}
     found: dict[str, set[tuple[int, ...]]] = {name: set() for name in evidence.splits}
-    with like_a_rank():
+    with evidence.reference.running():
         output = model(*copies(evidence.reference.inputs))
         cuts = [node for node in graph_nodes(output.grad_fn) if node.name().startswith(_CUTS)]
         if not cuts:
@@ -83,8 +83,9 @@ def _parts(evidence: Evidence) -> dict[str, list[Tensor]]:
                 )
                 for leaf, values in zip(near, reached):
                     if values is not None:
-                        along = values.to_dense().nonzero()[:, evidence.splits[names[leaf]].dim]
-                        found[names[leaf]].add(tuple(along.unique().tolist()))
+                        dim = evidence.splits[names[leaf]].dim
+                        rows = values.to_dense().ne(0).movedim(dim, 0)[..., None].flatten(1)
+                        found[names[leaf]].add(tuple(rows.any(1).nonzero()[:, 0].tolist()))
     partitions = {
         name: _partition(pieces, model.get_parameter(name).size(evidence.splits[name].dim))
         for name, pieces in found.items()

@@ -20,7 +20,6 @@ from mplearn.checking.running.reference import (
     Reference,
     as_leaves,
     copies,
-    like_a_rank,
     upstream_gradient,
 )
 
@@ -55,6 +54,9 @@ class _Collector:
 
     def keep(self, tensor: Tensor | None) -> None:
         if tensor is not None and tensor.layout == torch.strided and self.numbers <= MOST_NUMBERS:
+            if tensor.numel() > MOST_NUMBERS:
+                self.numbers += tensor.numel()
+                return
             self.tensors.append(_telling(tensor))
             self.numbers += len(self.tensors[-1])
 
@@ -73,7 +75,7 @@ def one_devices_numbers(reference: Reference, backward: bool) -> Numbers | None:
         if isinstance(getattr(layer, "bias", None), Tensor) and not backward:
             layer.register_forward_hook(without_bias)
     leaves = as_leaves(reference.inputs, torch.device("cpu"))
-    with like_a_rank():
+    with reference.running():
         with (
             probing(model),
             Intercept(collector),

@@ -1,15 +1,17 @@
 """After a failure, look for the first finding's cause and submodule, and mark the wrong tokens."""
 
-import contextlib
 from dataclasses import replace
 
 from mplearn.checking.explaining import fused, labels, meshes, ring, sequence, ties, unsummed
 from mplearn.checking.explaining.first_divergence import first_departure
 from mplearn.checking.explaining.initialisation import fresh_shards
 from mplearn.checking.explaining.sequence_shards import declared_cut, token_map
+from mplearn.checking.explaining.summed_shards import overwritten_shards, summed_shards
 from mplearn.checking.explaining.vocabulary import local_statistic
 from mplearn.checking.explaining.weighting import reweighted_loss, scaled_loss
 from mplearn.checking.judging.evidence import Evidence
+from mplearn.checking.judging.guard import guarded
+from mplearn.checking.judging.tensor_diff import TOLERANCE
 from mplearn.checking.report import Finding
 
 # The narrower comes first where two may fit: shards run alone also restart their positions.
@@ -26,10 +28,12 @@ _OF_AN_OUTPUT = (
 )
 _OF_A_GRADIENT = (
     ties.tie_across_ranks,
+    summed_shards,
     meshes.unsynchronised_stage,
     unsummed.unsummed_input_gradient,
     unsummed.unsummed_parameter_gradient,
     ring.ring_backward,
+    ring.ring_inside_a_model,
     scaled_loss,
     reweighted_loss,
     sequence.pattern_of_tokens,
@@ -40,26 +44,20 @@ def diagnosed(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
     if not findings:
         return findings
     if evidence.ownership.findings:
-        return meshes.renumbered_layers(evidence, fresh_shards(evidence, findings))
+        for each in (fresh_shards, overwritten_shards, meshes.renumbered_layers):
+            findings = guarded(each, evidence, findings) or findings
+        return findings
     lead, *others = findings
     if lead.tensor in evidence.comparisons and lead.kind != "repeated_term":
-        lead = _with_its_cause(evidence, lead)
-    with contextlib.suppress(RuntimeError):  # some references refuse hooks
-        lead = replace(lead, departure=first_departure(evidence, lead))
-    if not (cut := declared_cut(evidence)):
+        detectors = _OF_AN_OUTPUT if lead.tensor == "output" else _OF_A_GRADIENT
+        lead = next(filter(None, (guarded(each, evidence, lead) for each in detectors)), lead)
+    if evidence.tolerance <= TOLERANCE:  # rounded values cannot be looked up
+        lead = replace(lead, departure=guarded(first_departure, evidence, lead))
+    if not (cut := guarded(declared_cut, evidence)):
         return [lead, *others]
     return [
-        replace(f, tokens=f.tokens or token_map(evidence, f.tensor, cut))
+        replace(f, tokens=f.tokens or guarded(token_map, evidence, f.tensor, cut))
         if f.kind != "missing_gradient"
         else f
         for f in (lead, *others)
     ]
-
-
-def _with_its_cause(evidence: Evidence, lead: Finding) -> Finding:
-    for explain in _OF_AN_OUTPUT if lead.tensor == "output" else _OF_A_GRADIENT:
-        # Some references refuse a second backward, for one. The finding then stands as it is.
-        with contextlib.suppress(RuntimeError):
-            if found := explain(evidence, lead):
-                return found
-    return lead

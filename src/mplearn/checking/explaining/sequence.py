@@ -55,7 +55,7 @@ def _renumbered(evidence: Evidence, cut: Cut, numbering: Tensor) -> Iterator[Ten
         result = function(*args, **kwargs)
         if function is not torch.arange or len(result) < len(numbering):
             return result
-        caller = sys._getframe(2)  # beyond `Intercept`
+        caller = sys._getframe(3)  # beyond `Intercept` and `rerun`'s own handler
         lines[line := (caller.f_code.co_filename, caller.f_lineno)] = None
         return _reordered(result, numbering) if line == chosen else result
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mplearn.checking.judging.evidence import Evidence, graph_nodes
 from mplearn.checking.report import Finding
-from mplearn.checking.running.reference import Reference, copies, like_a_rank, upstream_gradient
+from mplearn.checking.running.reference import Reference, copies, upstream_gradient
 from mplearn.wording import format_list, format_ranks
 
 
@@ -60,7 +60,7 @@ def _gradient_of_each_use(reference: Reference, name: str) -> Tensor:
         if gradients[slot] is not None:
             uses.append(gradients[slot].to_dense().flatten().clone())
 
-    with like_a_rank():
+    with reference.running():
         output = model(*copies(reference.inputs))
         for node in graph_nodes(output.grad_fn):
             for slot, (after, _) in enumerate(node.next_functions):

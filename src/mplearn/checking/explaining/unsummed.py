@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from mplearn.checking.explaining.sequence_shards import declared_cut
 from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.report import Finding
-from mplearn.checking.running.reference import as_leaves, copies, like_a_rank, upstream_gradient
+from mplearn.checking.running.reference import as_leaves, copies, upstream_gradient
 from mplearn.wording import format_list
 
 _NEAREST = 4  # enough for Q, K and V and the layer after them
@@ -44,7 +44,7 @@ def unsummed_input_gradient(evidence: Evidence, lead: Finding) -> Finding | None
                 name: evidence.splits[name].pieces[evidence.members[claim.rank]] for name in names
             }
             acted = backward.gradient(witness.name, kept)
-            if not witness.close(claim.values, acted.flatten()[claim.where]):
+            if not witness.matches(acted, [claim]):
                 return False
         return True
 
@@ -76,7 +76,7 @@ def unsummed_input_gradient(evidence: Evidence, lead: Finding) -> Finding | None
         said = f"summed through {beside[0]}, but not through {format_list(names)}."
         return replace(lead, evidence=said)
     said = f"the partial sums that flow through {format_list(names)} are not summed."
-    if not lead.tensor.endswith(".grad") and len(comparison.claims[0].where) < len(comparison.flat):
+    if not lead.tensor.endswith(".grad") and comparison.claims[0].size < len(comparison.flat):
         return replace(lead, evidence=said)  # the other partial sums are on no rank
     return replace(lead, kind="partial_gradient", evidence=f"partial: {said}")
 
@@ -130,7 +130,7 @@ class _Backward:
     def __init__(self, evidence: Evidence, matrices: list[str]) -> None:
         self._evidence, reference = evidence, evidence.reference
         self._model = reference.twin({name: reference.parameters[name] for name in matrices})
-        with like_a_rank():
+        with reference.running():
             leaves = as_leaves(reference.inputs, torch.device("cpu"))
             self._output = self._model(*copies(leaves))
         self._leaves = {f"{name}.grad": p for name, p in self._model.named_parameters()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,12 @@ from torch.distributed.tensor import Shard
 
 from mplearn.checking.judging.error_patterns import common_factor
 from mplearn.checking.judging.evidence import Evidence
-from mplearn.checking.judging.tensor_diff import Comparison
+from mplearn.checking.judging.ownership import CHUNK, chunks
+from mplearn.checking.judging.tensor_diff import Comparison, largest
 from mplearn.checking.layouts import Indexed, piece
 from mplearn.checking.report import Explanation, Finding
 from mplearn.checking.running.optimizer_steps import joined
-from mplearn.checking.running.reference import Reference, copies, like_a_rank
+from mplearn.checking.running.reference import Reference, copies
 from mplearn.parallel.shards import IGNORE_INDEX
 
 _MOST_GUESSED, _MOST_PIECES, _SHOWN_WEIGHTS = 8, 64, 8
@@ -71,7 +73,7 @@ def _factor(evidence: Evidence, lead: Finding) -> float | None:
         output = evidence.comparisons["output"]
         factors = [float(claim.values / output.flat) for claim in output.claims]
     elif lead.kind == "scaled_gradient":
-        telling = [c for c in _gradients(evidence) if c.flat.abs().max() >= c.scale > 0]
+        telling = [c for c in _gradients(evidence) if largest(c.flat) >= c.scale > 0]
         factors = [(c.wrong and common_factor(c)) or 1.0 for c in telling if len(c.flat) > 1]
     else:
         return None
@@ -119,19 +121,24 @@ def reweighted_loss(evidence: Evidence, lead: Finding) -> Finding | None:
         return None
     if lead.kind not in ("wrong_output", "wrong_gradient"):
         return None
-    whole = joined(reference.gradients, reference.gradients)
-    starts = torch.tensor([0, *(g.numel() for g in reference.gradients.values())]).cumsum(0)
-    held = [
-        (s, c) for s, n in zip(starts, reference.gradients) for c in evidence.ownership.claims[n]
-    ]
-    where, values = (
-        torch.cat([s + c.where for s, c in held]),
-        torch.cat([c.values for _, c in held]),
+    # Every `stride`-th element is enough to find a few weights.
+    stride = sum(g.numel() for g in reference.gradients.values()) // CHUNK | 1
+    sample = {name: g.flatten()[::stride] for name, g in reference.gradients.items()}
+    whole, starts = (
+        joined(sample, sample),
+        itertools.accumulate(map(len, sample.values()), initial=0),
     )
+    held = [
+        (start + c.where[taken] // stride, c.values[taken])
+        for start, name in zip(starts, sample)
+        for c in chunks(evidence.ownership.claims[name])
+        for taken in [c.where % stride == 0]
+    ]
+    where, values = map(torch.cat, zip(*held))
     for noun, pieces, is_shown in _ways_to_cut(evidence):
         if not 1 < len(pieces) <= min(_MOST_PIECES, len(whole) // 2):
             continue
-        if not (results := _run_each(reference, pieces)):
+        if not (results := _run_each(reference, pieces, sample, stride)):
             continue
         losses, gradients = results
         due, used = _weights(gradients, whole), _weights(gradients[:, where], values)
@@ -202,20 +209,25 @@ def _cut_rows(inputs: Sequence[Any], cut: Any) -> list[list[Any]]:
     return [[take(x, rows) for x in inputs] for rows in cut(torch.arange(batch))]
 
 
-def _run_each(reference: Reference, pieces: list[list[Any]]) -> tuple[Tensor, Tensor] | None:
+def _run_each(
+    reference: Reference, pieces: list[list[Any]], sample: dict[str, Tensor], stride: int
+) -> tuple[Tensor, Tensor] | None:
     """Each part's loss [parts] and gradient [parts, elements]."""
     model, losses, gradients = reference.twin(), [], []
     for inputs in pieces:
         try:
-            with like_a_rank():
+            with reference.running():
                 (loss := model(*copies(inputs))).backward()
         except Exception:  # the reference cannot be cut like that
             return None
         losses.append(loss.detach().double())
         found = {
-            name: p.grad.to_dense() for name, p in model.named_parameters() if p.grad is not None
+            name: p.grad.to_dense().flatten()[::stride]
+            for name, p in model.named_parameters()
+            if p.grad is not None
         }
-        gradients.append(joined(found, reference.gradients))
+        gradients.append(joined(found, sample))
+        found.clear()
         model.zero_grad()
     stacked = torch.stack(gradients)
     return (torch.stack(losses), stacked) if stacked.isfinite().all() else None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from mplearn.checking.judging.evidence import Evidence
 from mplearn.checking.report import Explanation, Finding
 from mplearn.checking.running.masks import Mask, MaskWatcher
-from mplearn.checking.running.reference import Reference, copies, like_a_rank
+from mplearn.checking.running.reference import Reference, copies
 from mplearn.errors import UsageError
 from mplearn.wording import format_ranks
 
@@ -18,7 +18,7 @@ _TWO_STREAMS = (
 
 
 def reference_masks(reference: Reference) -> list[Mask]:
-    with like_a_rank(), MaskWatcher() as watcher:
+    with reference.running(), MaskWatcher() as watcher:
         reference.twin().train()(*copies(reference.inputs))
     if not watcher.masks:
         raise UsageError("dropout=True needs a reference with dropout, and p > 0.")

@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
+from mplearn.checking.judging.guard import guarded
+from mplearn.checking.judging.ownership import CHUNK, Claim, chunks
 from mplearn.checking.judging.tensor_diff import Comparison, format_by_rank
 from mplearn.checking.report import UNKNOWN, Explanation, Finding
 from mplearn.wording import format_numbers, format_ranks
@@ -35,7 +38,7 @@ def _first_that_fits(
 ) -> Finding | None:
     if not c.wrong:
         return None
-    explanation = next(filter(None, (test(c) for test in tests)), None)
+    explanation = next(filter(None, (guarded(test, c) for test in tests)), None)
     return c.finding(explanation or Explanation(UNKNOWN, _where_wrong(c), advice, kind))
 
 
@@ -83,15 +86,20 @@ def _missing_gradient(c: Comparison) -> Explanation | None:
 
 
 def common_factor(c: Comparison) -> float | None:
-    values = torch.cat([claim.values for claim in c.wrong])
-    expected = torch.cat([c.flat[claim.where] for claim in c.wrong])
-    if c.close(expected, torch.zeros_like(expected)):
+    if all(c.close(expected, torch.zeros_like(expected)) for _, expected in c.pairs(c.wrong)):
         return None
-    factor = float(values @ expected / (expected @ expected))
+    sums = sum(torch.stack([v @ e, e @ e]) for v, e in c.pairs(c.wrong)) + torch.zeros(2)
+    factor = float(sums[0] / sums[1])
+    if not (abs(factor) > 1e-9 and abs(factor - 1) > max(1e-3, c.tolerance)):
+        return None
+    if not all(c.close(values / factor, expected) for values, expected in c.pairs(c.wrong)):
+        return None
+    for known in (c.ranks, 1 / c.ranks):
+        if abs(factor / known - 1) < max(1e-5, c.tolerance):
+            return known
     # One element is any other times some factor, so there only a telling factor is evidence.
-    telling = any(abs(factor / known - 1) < 1e-5 for known in (c.ranks, 1 / c.ranks))
-    fits = abs(factor) > 1e-9 and abs(factor - 1) > 1e-3 and c.close(values / factor, expected)
-    return factor if fits and (telling or expected.unique().numel() > 1) else None
+    ends = {float(end) for _, e in c.pairs(c.wrong) if len(e) for end in e.aminmax()}
+    return factor if len(ends) > 1 else None
 
 
 def _scaled(c: Comparison, kind: str, too_large: str, too_small: str) -> Explanation | None:
@@ -150,8 +158,8 @@ def _scaled_output(c: Comparison) -> Explanation | None:
 
 
 def _adds_up(c: Comparison, factor: float = 1.0) -> bool:
-    held = torch.cat([claim.where for claim in c.claims])
-    return c.close(c.total[held] * factor, c.flat[held])
+    total, held = c.total, (claim.where for claim in chunks(c.claims))
+    return all(c.close(total[where] * factor, c.flat[where]) for where in held)
 
 
 def _partial_gradient(c: Comparison) -> Explanation | None:
@@ -187,17 +195,15 @@ def _partial_output(c: Comparison) -> Explanation | None:
 
 def _misplaced(c: Comparison) -> Explanation | None:
     """Whether the wrong values are right ones from elsewhere in the tensor."""
-    ordered, order = c.flat.sort()
-    slack = 1e-11 * c.scale  # far tighter than usual, or a large tensor would hold any value
     sources = []
-    for claim in c.wrong:
-        values = claim.values[c.errors(claim.values, c.flat[claim.where])]
-        nearest = torch.searchsorted(ordered, values - slack).clamp(max=len(ordered) - 1)
-        if not (((ordered[nearest] - values).abs() <= slack).all() and values.any()):
+    for claim in c.wrong:  # of a large claim, one chunk is evidence enough
+        pairs = c.pairs([claim])
+        values = next(v[wrong] for v, e in pairs if (wrong := c.errors(v, e)).any())
+        if not values.any() or (found := _positions_of(values, c)) is None:
             return None
-        sources.append(order[nearest])
+        sources.append(found)
     first = c.wrong[0]
-    owners = [claim.rank for claim in c.claims if torch.isin(sources[0], claim.where).all()]
+    owners = [claim.rank for claim in c.claims if _covered(c, claim)[sources[0]].all()]
     if owners and first.rank not in owners:
         return Explanation(
             "wrong_shard",
@@ -213,6 +219,29 @@ def _misplaced(c: Comparison) -> Explanation | None:
         "Check the order in which shards are split and concatenated, and along which dimension.",
         "wrong_slice",
     )
+
+
+def _positions_of(values: Tensor, c: Comparison) -> Tensor | None:
+    """Where the reference has these values. None if it lacks one."""
+    slack = 1e-11 * c.scale  # far tighter than usual, or a large tensor would hold any value
+    if len(c.flat) > CHUNK and all(
+        not ((part - values[0]).abs() <= slack).any() for part in c.flat.split(CHUNK)
+    ):
+        return None  # which spares the sorting
+    positions = torch.full(values.shape, -1)
+    for number, part in enumerate(c.flat.split(CHUNK)):
+        ordered, order = part.sort()
+        nearest = torch.searchsorted(ordered, values - slack).clamp(max=len(ordered) - 1)
+        is_here = (ordered[nearest] - values).abs() <= slack
+        positions = torch.where(is_here, order[nearest] + number * CHUNK, positions)
+    return positions if (positions >= 0).all() else None
+
+
+def _covered(c: Comparison, claim: Claim) -> Tensor:
+    covered = torch.zeros(len(c.flat), dtype=torch.bool)
+    for chunk in claim.chunks():
+        covered[chunk.where] = True
+    return covered
 
 
 def _replicas_differ(c: Comparison) -> Explanation | None:
@@ -234,15 +263,14 @@ def _replicas_differ(c: Comparison) -> Explanation | None:
 
 def _where_wrong(c: Comparison) -> str:
     errors = torch.zeros(c.flat.numel(), dtype=torch.bool)
-    for claim in c.wrong:
+    for claim in chunks(c.wrong):
         errors[claim.where[c.errors(claim.values, c.flat[claim.where])]] = True
-    worst = max(float((claim.values - c.flat[claim.where]).abs().max()) for claim in c.wrong)
-    finite = all(claim.values.isfinite().all() for claim in c.wrong)
-    size = f"by up to {worst:.2g}" if finite else "with NaN or infinity"
-    indices = errors.view(c.expected.shape).nonzero().T
+    size = f"by up to {c.worst:.2g}" if math.isfinite(c.worst) else "with NaN or infinity"
+    shape = c.expected.shape
+    alongs = [errors.view(shape[:dim].numel(), n, -1).any(2).any(0) for dim, n in enumerate(shape)]
     spans = [
-        ":" if len(along.unique()) == length else format_numbers(along.tolist()).replace(", ", " ")
-        for along, length in zip(indices, c.expected.shape)
+        ":" if along.all() else format_numbers(along.nonzero()[:, 0].tolist()).replace(", ", " ")
+        for along in alongs
     ]
     if set(spans) <= {":"}:
         return f"wrong on {c.who}, {size}."

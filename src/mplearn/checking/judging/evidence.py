@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from mplearn.checking.judging.ownership import Ownership
-from mplearn.checking.judging.tensor_diff import Comparison
+from mplearn.checking.judging.ownership import Claim, Ownership, chunks
+from mplearn.checking.judging.tensor_diff import TOLERANCE, Comparison
 from mplearn.checking.layouts import Layout
 from mplearn.checking.running.probes import Recording
 from mplearn.checking.running.ranks import Observation
@@ -36,11 +36,16 @@ class Evidence:
     has_step: bool  # whether the user's own function runs forward and backward
     comparisons: dict[str, Comparison] = field(default_factory=dict)  # by the findings' `tensor`
     probe: Callable[[], Sequence[Observation]] = tuple  # runs the ranks again, with probes
+    tolerance: float = TOLERANCE
+
+    @cached_property
+    def probed(self) -> Sequence[Observation]:
+        return self.probe()
 
     @cached_property
     def recordings(self) -> list[Recording]:
         """Each member's values between its submodules. Empty if the probes disturb the run."""
-        again = self.probe()
+        again = self.probed
         for first, second in zip(self.seen, again):
             a, b = first.output, second.output
             if a is not None and (b is None or differ([a], [b])):
@@ -73,25 +78,25 @@ class Evidence:
 
     def _split(self, name: str) -> Split | None:
         shape, claims = self.reference.parameters[name].shape, self.ownership.claims[name]
-        held = [[c.where for c in claims if c.rank == seen.rank] for seen in self.seen]
-        if not all(held) or any(sum(map(len, mine)) >= shape.numel() for mine in held):
+        held = [[c for c in claims if c.rank == seen.rank] for seen in self.seen]
+        counts = [sum(claim.size for claim in mine) for mine in held]
+        if not all(held) or any(count >= shape.numel() for count in counts):
             return None
         for dim, size in enumerate(shape):
-            stride = shape[dim + 1 :].numel()
-            pieces = [_in_order(torch.cat(mine) // stride % size) for mine in held]
-            counts = [sum(map(len, mine)) for mine in held]
+            pieces = [_indices(mine, shape[dim + 1 :].numel(), size) for mine in held]
             if all(len(p) * shape.numel() == count * size for p, count in zip(pieces, counts)):
                 return Split(dim, pieces)
         return None
 
 
-def _in_order(indices: Tensor) -> Tensor:
-    """Each index once, in the order of first appearance."""
-    distinct, which = indices.unique(return_inverse=True)
-    first = torch.zeros_like(distinct).scatter_reduce(
-        0, which, torch.arange(len(indices)), "amin", include_self=False
-    )
-    return distinct[first.argsort()]
+def _indices(claims: Sequence[Claim], stride: int, size: int) -> Tensor:
+    """Those that the claims have along one dimension, in the order of first appearance."""
+    never = sum(claim.size for claim in claims)
+    first, start = torch.full((size,), never), 0
+    for claim in chunks(claims):
+        turns = torch.arange(start, start := start + claim.size)
+        first.scatter_reduce_(0, claim.where // stride % size, turns, "amin")
+    return first.argsort()[: int((first < never).sum())]
 
 
 def graph_nodes(start: Node | None, depth: int = -1) -> Iterator[Node]:

@@ -76,12 +76,13 @@ class PassJudge:
             isinstance(self._output_layout, Shard) and Replicate() not in self._input_layouts
         )
         scale = max(map(largest, nearby), default=0.0)
-        ranks = len(self._seen)
-        return Comparison(name, expected, claims, ranks, self._is_averaged, shares_a_batch, scale)
+        kind_of_loss, tolerance = (self._is_averaged, shares_a_batch), self._evidence.tolerance
+        return Comparison(name, expected, claims, len(self._seen), *kind_of_loss, scale, tolerance)
 
     def _compare_output(self) -> Comparison:
-        claims = output_claims(self._reference.output, self._output_layout, self._seen)
-        return Comparison("output", self._reference.output, claims, len(self._seen))
+        expected, tolerance = self._reference.output, self._evidence.tolerance
+        claims = output_claims(expected, self._output_layout, self._seen)
+        return Comparison("output", expected, claims, len(self._seen), tolerance=tolerance)
 
     def _output(self) -> Finding | None:
         expected = self._reference.output

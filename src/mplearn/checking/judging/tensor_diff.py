@@ -1,13 +1,14 @@
 """One tensor of the reference beside what the ranks have of it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from mplearn.checking.judging.ownership import Claim
+from mplearn.checking.judging.ownership import CHUNK, Claim, chunks
 from mplearn.checking.report import Explanation, Finding
 from mplearn.wording import format_list, format_ranks
 
@@ -36,19 +37,17 @@ class Comparison:
     def scale(self) -> float:
         """A gradient that is truly zero, such as a key bias's, is all rounding, and has no scale."""
         own = largest(self.flat)
-        return own if own > TOLERANCE * self.nearby_scale else self.nearby_scale
+        return own if own > self.tolerance * self.nearby_scale else self.nearby_scale
 
     @cached_property
     def wrong(self) -> list[Claim]:
-        return [
-            claim for claim in self.claims if not self.close(claim.values, self.flat[claim.where])
-        ]
+        return [claim for claim in self.claims if not self.matches(self.flat, [claim])]
 
-    @cached_property
+    @property
     def total(self) -> Tensor:
         """Each element summed over the ranks that hold it."""
         total = torch.zeros_like(self.flat)
-        for claim in self.claims:
+        for claim in chunks(self.claims):
             total.index_add_(0, claim.where, claim.values)
         return total
 
@@ -56,10 +55,16 @@ class Comparison:
     def disagree(self) -> bool:
         """Whether some element has different values on the ranks that hold it."""
         last = torch.zeros_like(self.flat)
-        for claim in self.claims:
+        for claim in chunks(self.claims):
             last[claim.where] = claim.values
-        gaps = ((claim.values - last[claim.where]).abs() for claim in self.claims)
+        gaps = ((claim.values - last[claim.where]).abs() for claim in chunks(self.claims))
         return any((gap > 2 * self.tolerance * self.scale).any() for gap in gaps)
+
+    @cached_property
+    def worst(self) -> float:
+        """The largest error in a wrong claim. It is not finite if some value is not."""
+        gaps = [largest(values - expected) for values, expected in self.pairs(self.wrong)]
+        return math.nan if any(map(math.isnan, gaps)) else max(gaps, default=0.0)
 
     @cached_property
     def who(self) -> str:
@@ -69,20 +74,27 @@ class Comparison:
         return ~((values - expected).abs() <= self.tolerance * self.scale)  # NaN is an error
 
     def close(self, values: Tensor, expected: Tensor) -> bool:
+        if values.dim() == 1 and values.shape == expected.shape and len(values) > CHUNK:
+            return all(map(self.close, values.split(CHUNK), expected.split(CHUNK)))
         return not self.errors(values, expected).any()
 
-    def matches(self, other: Tensor) -> bool:
-        """Whether every rank's values are those of `other`."""
-        flat = other.double().flatten()
-        return all(self.close(claim.values, flat[claim.where]) for claim in self.claims)
+    def pairs(self, claims: Iterable[Claim]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The claims' values beside the expected ones, a chunk at a time."""
+        return ((claim.values, self.flat[claim.where]) for claim in chunks(claims))
+
+    def matches(self, other: Tensor, claims: Iterable[Claim] | None = None) -> bool:
+        """Whether the values of these claims, or of every rank, are those of `other`."""
+        flat, parts = other.double().flatten(), chunks(self.claims if claims is None else claims)
+        return all(self.close(claim.values, flat[claim.where]) for claim in parts)
 
     def finding(self, explanation: Explanation) -> Finding:
         finding = explanation.at(self.name, sorted({claim.rank for claim in self.wrong}))
-        gaps = [(claim.values - self.flat[claim.where]).flatten() for claim in self.wrong]
-        return replace(finding, _gap=largest(torch.cat([self.flat[:0], *gaps])) / (self.scale or 1))
+        return replace(finding, _gap=self.worst / (self.scale or 1))
 
 
 def largest(tensor: Tensor) -> float:
+    if tensor.numel() > CHUNK:
+        tensor = torch.stack(tensor.aminmax())  # which needs no temporary tensor of its size
     return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 

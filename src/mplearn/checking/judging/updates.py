@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mplearn.checking.judging.clipping import explain_clipping
 from mplearn.checking.judging.evidence import Evidence
+from mplearn.checking.judging.guard import guarded
 from mplearn.checking.judging.ownership import Claim, WrongShape, output_claims
 from mplearn.checking.judging.tensor_diff import TOLERANCE, Comparison, largest
 from mplearn.checking.report import UNKNOWN, Explanation, Finding
@@ -30,7 +31,8 @@ class StepJudge:
         self, evidence: Evidence, loop: TrainingLoop, expected: Sequence[StepRecord], clips: bool
     ) -> None:
         self._evidence, self._loop, self._expected = evidence, loop, expected
-        self._ranks_clip = clips
+        self._ranks_clip, self._tolerance = clips, evidence.tolerance
+        self._loosened = max(_LOOSER * TOLERANCE, 2 * evidence.tolerance)
         self._parameters = evidence.reference.parameters
         self._sizes = torch.tensor([p.numel() for p in self._parameters.values()])
         self._weights = [evidence.reference.all_elements]  # then after each step
@@ -86,11 +88,11 @@ class StepJudge:
         Adam divides a gradient by its own size, so an update is only as sure as that gradient's
         leading digits, and one from a truly zero gradient, such as a key bias's, is all rounding.
         """
-        doubt = torch.full_like(self._weights[0], _LOOSER * TOLERANCE)
+        doubt = torch.full_like(self._weights[0], self._loosened)
         for earlier, step in enumerate(self._expected[: k + 1]):
             gradients = self._whole("gradients", earlier)
             learns = torch.tensor([g is not None for g in step.gradients.values()])
-            unsure = (TOLERANCE * self._scales(gradients) / gradients.abs()).nan_to_num(1)
+            unsure = (self._tolerance * self._scales(gradients) / gradients.abs()).nan_to_num(1)
             doubt += unsure.clamp(max=1) * learns.repeat_interleave(self._sizes)
         moved = torch.stack(
             [self._scales(b - a) for a, b in zip(self._weights, self._weights[1 : k + 2])]
@@ -121,7 +123,7 @@ class StepJudge:
         except WrongShape as problem:
             yield problem.finding(name)
             return
-        comparison = Comparison(name, expected, claims, len(ranks), tolerance=_LOOSER * TOLERANCE)
+        comparison = Comparison(name, expected, claims, len(ranks), tolerance=self._loosened)
         if not comparison.wrong:
             return
         said, kind = f"wrong on {comparison.who}, though all was right until then.", "wrong_output"
@@ -135,7 +137,7 @@ class StepJudge:
 
     def _gradients(self, k: int) -> Iterator[Finding]:
         whole, claims = self._whole("gradients", k), self._held("gradients", k)
-        slack = _LOOSER * TOLERANCE * self._scales(whole)
+        slack = self._loosened * self._scales(whole)
         if k and (wrong := wrong_parts(claims, whole, slack)):
             cause = UNKNOWN
             advice = "Look for state that outlives a step: a buffer, a bucket, a hook or a flag."
@@ -148,10 +150,10 @@ class StepJudge:
         elif self._ranks_clip:
             self.checked.append(CLIPPED)
             whole, clipped = self._whole("clipped", k), self._held("clipped", k)
-            if wrong := wrong_parts(clipped, whole, _LOOSER * TOLERANCE * self._scales(whole)):
-                explanation = explain_clipping(
-                    self._evidence, self._loop, self._expected[k], claims, clipped
-                )
+            if wrong := wrong_parts(clipped, whole, self._loosened * self._scales(whole)):
+                explanation = guarded(
+                    explain_clipping, self._evidence, self._loop, self._expected[k], claims, clipped
+                ) or Explanation(UNKNOWN, "they differ from one device's.", "", "wrong_gradient")
                 yield explanation.at(CLIPPED, _ranks(wrong), f"in step {k + 1}, ")
 
     def _updates(self, k: int) -> Iterator[Finding]:
@@ -162,7 +164,7 @@ class StepJudge:
             tests = (self._stale, self._scaled, self._forgotten)
             advice = "Compare the optimizers' settings, state and gradients."
             unknown = Explanation(UNKNOWN, "wrong", advice, "wrong_update")
-            found = next(filter(None, (test(k, claims, slack) for test in tests)), unknown)
+            found = next(filter(None, (guarded(t, k, claims, slack) for t in tests)), unknown)
             evidence = f"{found.evidence} {after}, in {self._names(wrong)}."
             yield found._replace(evidence=evidence).at(WEIGHTS, _ranks(wrong))
         where = torch.cat([claim.where for claim in claims])

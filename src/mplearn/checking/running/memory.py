@@ -11,17 +11,21 @@ from torch.distributed.tensor import DTensor
 
 from mplearn.performance.meter import current_meter
 from mplearn.performance.usage import Kernel, MemoryLevel
+from mplearn.torch_internals.lazy_copies import storage_key
 
 
 def local(tensor: Tensor) -> Tensor:
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def local_gradient(tensor: Tensor) -> Tensor | None:
+def local_gradient(tensor: Tensor, copy: bool = True) -> Tensor | None:
     gradient = tensor.grad
     if isinstance(tensor, DTensor) and isinstance(gradient, DTensor):
         gradient = gradient.redistribute(placements=tensor.placements)  # as its optimizer would
-    return None if gradient is None else local(gradient).to_dense().clone()
+    if gradient is None:
+        return None
+    dense = local(gradient).to_dense()
+    return dense.clone() if copy else dense
 
 
 def held_bytes(module: nn.Module) -> int:
@@ -36,7 +40,7 @@ def held_bytes(module: nn.Module) -> int:
         if isinstance(item, Tensor):
             if item.layout == torch.strided:
                 storage = local(item).untyped_storage()
-                storages[storage.data_ptr()] = storage.nbytes()
+                storages[storage_key(storage)] = storage.nbytes()
         elif isinstance(item, FunctionType):  # its globals belong to everyone
             pending += [item.__closure__, item.__defaults__, item.__kwdefaults__]
         else:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mplearn.checking.running.memory import local, local_gradient
-from mplearn.checking.running.reference import Reference, copies, like_a_rank, upstream_gradient
+from mplearn.checking.running.reference import Reference, copies, upstream_gradient
 from mplearn.errors import UsageError
 
 OnModule = Callable[[nn.Module], Any]
@@ -47,7 +47,7 @@ class TrainingLoop:
         """One device's steps. `forgetful` makes a new optimizer for each."""
         model, steps = copy.deepcopy(reference.module), []
         try:
-            with like_a_rank():
+            with reference.running():
                 optimizer = self.optimizer(model)
                 for _ in range(self.steps):
                     output = model(*copies(reference.inputs))
@@ -73,7 +73,7 @@ class TrainingLoop:
         for name, gradient in gradients.items():
             model.get_parameter(name).grad = gradient.clone()
         if self.before_step:
-            with like_a_rank():
+            with reference.running():
                 self.before_step(model)
         return _gradients(model)
 

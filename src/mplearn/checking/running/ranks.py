@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
@@ -27,9 +27,11 @@ from mplearn.checking.running.memory import (
 from mplearn.checking.running.optimizer_steps import StepRecord, TrainingLoop
 from mplearn.checking.running.probes import Recording, probing
 from mplearn.checking.running.reference import as_leaves, copies, differ, upstream_gradient
+from mplearn.checking.running.stash import Stash, Stored, loaded
 from mplearn.launch import device
 from mplearn.performance import restart_measuring
 from mplearn.performance.meter import uncounted
+from mplearn.torch_internals.float64 import noting_autocast, noting_narrow_floats
 from mplearn.tracing import Event
 from mplearn.tracing.recorder import calls_so_far
 
@@ -37,8 +39,16 @@ from mplearn.tracing.recorder import calls_so_far
 @dataclass
 class Parameter:
     name: str
-    values: Tensor
-    gradient: Tensor | None
+    kept_values: Tensor | Stored
+    kept_gradient: Tensor | Stored | None
+
+    @property
+    def values(self) -> Tensor:
+        return loaded(self.kept_values)
+
+    @property
+    def gradient(self) -> Tensor | None:
+        return None if self.kept_gradient is None else loaded(self.kept_gradient)
 
 
 @dataclass
@@ -53,6 +63,7 @@ class Observation:
     peak: Peak | None = None  # only in a measured run
     view_of_more: str | None = None  # a parameter that keeps a larger tensor alive
     first_call: int = 0  # calls before this one belong to building the module
+    broadcasts_when_built: bool = False  # as DDP does
     first_late_call: int | None = None  # calls from this one on come after backward
     step_calls: slice | None = None  # those of the first optimizer step
     steps: list[StepRecord] = field(default_factory=list)
@@ -61,6 +72,8 @@ class Observation:
     has_submodules: bool = False
     recording: Recording | None = None  # only in a probed run
     changed_input: bool = False
+    autocasts: set[torch.dtype] = field(default_factory=set)
+    narrow: set[torch.dtype] = field(default_factory=set)  # floats in use; only in a probed run
     result: Any = None  # of a run that only calls a function
     borrowed: list[str] = field(default_factory=list)  # functions that were not to be called
 
@@ -128,18 +141,32 @@ class Trial:
     probe: bool = False
     passes: int = 1  # forward and backward passes before `after_backward`
     strict: bool = False  # as in `Setting`
+    dtype: torch.dtype = torch.float64
+    stash: Stash = field(default_factory=Stash)
+    weights: dict[str, Stored] = field(default_factory=dict)  # those that `module` comes without
 
     def __call__(self) -> Observation | None:
         group = join(self.members)
         if group is None:
             return None
-        torch.set_default_dtype(torch.float64)
+        torch.set_default_dtype(self.dtype)
         if self.common_seed is not None:
             torch.manual_seed(self.common_seed)
-        seen, inputs = Observation(dist.get_rank()), self.inputs[dist.get_rank(group)]
+        seen = Observation(dist.get_rank())
+        with contextlib.ExitStack() as stack:
+            if not self.strict:  # an exercise has its own rule for rounding
+                stack.enter_context(noting_autocast(seen.autocasts))
+                if self.probe:
+                    stack.enter_context(noting_narrow_floats(seen.narrow))
+            self._observe(group, seen)
+        self.stash.tidy()
+        return seen
+
+    def _observe(self, group: dist.ProcessGroup, seen: Observation) -> None:
+        inputs = [_cast(x, self.dtype) for x in self.inputs[dist.get_rank(group)]]
         with watching(self.off_limits, seen.borrowed):
-            module = a_module(self.shard(self.module.to(device()), group))
-            values = {name: local(p).clone() for name, p in module.named_parameters()}
+            module = self._built(group)
+            values = {name: self.stash.keep(local(p)) for name, p in self._reported(module)}
             seen.held_bytes, seen.view_of_more = held_bytes(module), view_of_more(module)
             optimizer = self.loop.optimizer(module) if self.loop else None
             seen.first_call = calls_so_far()
@@ -147,13 +174,27 @@ class Trial:
             with probing(module) if self.probe else contextlib.nullcontext() as seen.recording:
                 for later_passes in reversed(range(self.passes)):
                     self._pass(self.set_mode(module), inputs, seen, 0, is_last=not later_passes)
-        for name, parameter in module.named_parameters():
+        for name, parameter in self._reported(module):
             before = values.get(name, local(parameter))
-            seen.parameters.append(Parameter(name, before, local_gradient(parameter)))
+            gradient = local_gradient(parameter, copy=False)
+            kept = None if gradient is None else self.stash.keep(gradient)
+            seen.parameters.append(Parameter(name, before, kept))
         if self.loop and self.passes == 1:
             with watching(self.off_limits, seen.borrowed):
                 self._train(self.loop, module, optimizer, inputs, seen)
-        return seen
+
+    def _built(self, group: dist.ProcessGroup) -> nn.Module:
+        full = self.module
+        for name, stored in self.weights.items():
+            full.get_parameter(name).data = stored.copy()
+        if self.weights:
+            del self.module  # which would keep the whole model alive on every rank
+        if self.dtype != torch.float64:
+            full.to(self.dtype)
+        return a_module(self.shard(full.to(device()), group))
+
+    def _reported(self, module: nn.Module) -> Iterable[tuple[str, nn.Parameter]]:
+        return () if self.probe and not self.loop else module.named_parameters()
 
     def _train(
         self,
@@ -229,6 +270,10 @@ def _run_step(
 
     with module.register_forward_pre_hook(count):
         return step(module, *given)
+
+
+def _cast(x: Any, dtype: torch.dtype) -> Any:
+    return x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
 """The one-device side of a comparison."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from mplearn.checking.running.tagged_init import draw_parameters, keep_the_signal, write_places
 from mplearn.errors import UsageError
+from mplearn.torch_internals.float64 import float64_only, noting_narrow_floats
 
 
 def _as_it_is(module: nn.Module) -> nn.Module:
@@ -70,7 +74,11 @@ class Reference:
     """A randomised model, with its output and gradients for one example."""
 
     def __init__(
-        self, module: nn.Module, inputs: Sequence[Any], generator: torch.Generator
+        self,
+        module: nn.Module,
+        inputs: Sequence[Any],
+        generator: torch.Generator,
+        exact: bool = False,  # whether to take out its casts to narrower floats
     ) -> None:
         try:
             self.module = copy.deepcopy(module).to("cpu", torch.float64)
@@ -79,22 +87,29 @@ class Reference:
         self.original = {name: p.detach() for name, p in module.named_parameters()}  # not redrawn
         self.inputs = [_as_float64(x) for x in inputs]
         draw_parameters(self.module, generator)
-        with like_a_rank():
+        self.narrow = self._narrow_floats() if exact else set()
+        with self.running():
             self.set_mode = self._choose_mode()
             self.set_mode(self.module)
             keep_the_signal(self.module, lambda: _forward(self.module, copies(self.inputs)))
         write_places(list(self.module.parameters()))
         self.parameters = {name: p.detach() for name, p in self.module.named_parameters()}
-        self.all_elements = torch.cat(
-            [torch.empty(0).double(), *map(torch.flatten, self.parameters.values())]
-        )
+        self._run()
 
+    def variant(self, values: Mapping[str, Tensor], inputs: Sequence[Any]) -> Reference:
+        """The same model with other inputs, and other values for some parameters."""
+        other = copy.copy(self)
+        other.module, other.inputs = self.twin(values), list(inputs)
+        other._run()
+        return other
+
+    def _run(self) -> None:
         model, leaves = copy.deepcopy(self.module), as_leaves(self.inputs, torch.device("cpu"))
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.backward_order: list[str] = []  # the parameters, as backward reaches them
         for name, parameter in trainable.items():
             parameter.register_hook(lambda _, name=name: self.backward_order.append(name))
-        with like_a_rank():
+        with self.running():
             given = copies(leaves)
             output = _forward(model, given)
             self.changes_input = differ(given, leaves)
@@ -108,9 +123,27 @@ class Reference:
             if isinstance(x, Tensor) and x.requires_grad
         }
 
+    @cached_property
+    def all_elements(self) -> Tensor:
+        return torch.cat([torch.empty(0).double(), *map(torch.flatten, self.parameters.values())])
+
     @property
     def batch_size(self) -> int:
         return next((len(x) for x in self.inputs if isinstance(x, Tensor) and x.dim()), 1)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """For every run of the module or of a copy."""
+        with like_a_rank(), float64_only() if self.narrow else contextlib.nullcontext():
+            yield
+
+    def _narrow_floats(self) -> set[torch.dtype]:
+        found: set[torch.dtype] = set()
+        model, given = copy.deepcopy(self.module), copies(self.inputs)
+        # If it fails, the next run says so.
+        with contextlib.suppress(UsageError), like_a_rank(), noting_narrow_floats(found):
+            _forward(model, given)
+        return found
 
     def _choose_mode(self) -> Callable[[nn.Module], nn.Module]:
         """Training mode is kept if it can be, since some mistakes are made only there."""
@@ -145,12 +178,25 @@ class Reference:
     ) -> Tensor | None:
         """The output with something changed, or None if the reference cannot run like that."""
         model, given = self.twin(values), copies(self.inputs if inputs is None else inputs)
-        mode = Intercept(handle) if handle else contextlib.nullcontext()
+        faults: list[Exception] = []
+
+        def watched(function: Any, args: Any, kwargs: Any) -> Any:
+            assert handle
+            try:
+                return handle(function, args, kwargs)
+            except Exception as error:
+                function(*args, **kwargs)  # if this fails too, `handle` is not at fault
+                faults.append(error)
+                raise
+
+        mode = Intercept(watched) if handle else contextlib.nullcontext()
         try:
-            with like_a_rank(), torch.no_grad(), mode:
+            with self.running(), torch.no_grad(), mode:
                 return model(*given)
-        except Exception:  # a guess that does not suit this model is simply not the cause
-            return None
+        except Exception:
+            if faults:
+                raise faults[0] from None
+            return None  # a guess that does not suit this model is simply not the cause
 
 
 def _as_float64(x: Any) -> Any:

@@ -68,6 +68,9 @@ class Setting:
         except (DeadlockError, MismatchError, RankError) as error:
             finding = _name_a_forgotten_group(Finding.of_error(error), members)
             return [], Trace(), [_in_an_exercise(finding) if self.strict else finding]
+        for rank in members:
+            building = done.trace[rank][: done.results[rank].first_call]
+            done.results[rank].broadcasts_when_built = any(e.kind == "broadcast" for e in building)
         trace = Trace(s.own_calls(e) if s else () for e, s in zip(done.trace, done.results))
         return [done.results[r] for r in members], trace, [*map(Finding.of_hazard, done.hazards)]
 

@@ -24,7 +24,7 @@ def draw_parameters(model: nn.Module, generator: torch.Generator) -> None:
     for parameter in model.parameters():
         noise = torch.randn(parameter.shape, generator=generator, dtype=torch.float64)
         if parameter.dim() > 1:  # scaled by fan-in, so that activations do not saturate
-            parameter.copy_(noise / math.sqrt(max(1, math.prod(parameter.shape[1:]))))
+            parameter.copy_(noise.div_(math.sqrt(max(1, math.prod(parameter.shape[1:])))))
         else:  # around its old mean, so that a norm's gain stays near 1
             parameter.copy_(parameter.mean().nan_to_num() + 0.1 * noise)
         parameter.grad = None
@@ -69,9 +69,6 @@ def write_places(parameters: Sequence[Tensor]) -> None:
         start += parameter.numel()
 
 
-def read_places(values: Tensor, originals: Tensor) -> Tensor:
-    """Each value's place in `originals`, which is all the parameters joined, or -1 if it is not one."""
-    if not len(originals):
-        return torch.full(values.shape, -1)
-    places = (values.view(torch.int64) & _PLACE_MASK).clamp(max=len(originals) - 1)
-    return torch.where(originals[places] == values, places, -1)
+def read_places(values: Tensor) -> Tensor:
+    """The place that each value says it has. A value that is not the reference's says anything."""
+    return values.view(torch.int64) & _PLACE_MASK

@@ -1,0 +1,177 @@
+"""Run a model that routes its tokens again, so that some experts and ranks get none.
+
+Code that skips a collective for an empty expert is right on almost every random example. Rows that
+are alike all go to the same experts, and so do all rows if the routers' weights are zero.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import Shard
+
+from mplearn.checking.judging.evidence import Evidence
+from mplearn.checking.judging.first_pass import PassJudge
+from mplearn.checking.judging.ownership import Ownership, positions
+from mplearn.checking.judging.tensor_diff import Comparison
+from mplearn.checking.layouts import Indexed, piece
+from mplearn.checking.report import Case, Explanation, Finding
+from mplearn.checking.running.probes import tensors_in
+from mplearn.checking.running.ranks import Trial
+from mplearn.checking.running.reference import Reference
+from mplearn.checking.running.setting import Setting
+from mplearn.errors import UsageError
+
+IDLE = "experts with no tokens"
+_CHOICES = {"topk", "argmax", "argmin", "max", "sort", "argsort"}
+_SELECTIONS = {"nonzero", "argwhere", "bincount", "unique", "one_hot", "masked_select", "remainder"}
+_SPREAD = 1e-3  # rows that are almost alike go to one expert, and no two of them tie
+_TOLERANCE = 1e-3  # a norm over such rows magnifies rounding
+_NOT_EXERCISED = (
+    "The model seems to route its tokens, but compare could not leave an expert without any. So "
+    "what the ranks do for an empty expert was not checked. Also compare on an example that has one."
+)
+_TIES = (
+    "With some experts empty, the ranks finish, but their values were not checked. Their output "
+    "differs from one device's, which may come from another choice among equal scores."
+)
+
+
+@dataclass(frozen=True)
+class _Variant:
+    description: str
+    inputs: list[Any]
+    values: dict[str, Tensor] = field(default_factory=dict)
+    may_tie: bool = True  # then another choice than one device's is no mistake
+
+
+def with_idle_experts(
+    plain: Evidence, setting: Setting, trial_of: Callable[[Reference], Trial]
+) -> Case | None:
+    """None if the model routes nothing."""
+    reference, spy = plain.reference, _RoutingSpy()
+    if len(plain.seen) < 2 or reference.rerun(handle=spy) is None or not spy.selects:
+        return None
+    routers = {name: p for name, p in reference.parameters.items() if p.data_ptr() in spy.routers}
+    notes, is_exercised = [], False
+    for variant, is_a_sequel in _variants(plain, routers):
+        if is_a_sequel != is_exercised:
+            continue
+        try:
+            changed = reference.variant(variant.values, variant.inputs)
+        except UsageError:  # the reference does not take such inputs
+            continue
+        if not is_a_sequel and not _has_an_idle_expert(changed, routers):
+            continue
+        is_exercised, trial = True, trial_of(changed)
+        seen, trace, findings = setting.observe(trial, trial.members)
+        if seen:
+            evidence = replace(plain, reference=changed, seen=seen, trace=trace, comparisons={})
+            evidence.ownership = Ownership(changed, seen)
+            findings, more_notes = _judged(plain, evidence, variant.may_tie)
+            notes += more_notes
+            del evidence
+        del changed
+        if findings:
+            premise = (
+                f"It is right on your example. It goes wrong when {variant.description}, so that "
+                "some experts get no tokens. Every rank must then make the same calls in forward "
+                "and backward. Run an expert on an empty tensor, and do not skip it."
+            )
+            return Case("", findings, premise=premise)
+    if is_exercised:
+        return Case("", [], [IDLE], notes=notes)
+    return Case("", [], notes=[_NOT_EXERCISED] * spy.routes)
+
+
+def _variants(plain: Evidence, routers: dict[str, Tensor]) -> Iterator[tuple[_Variant, bool]]:
+    """The first that empties an expert is run. Then its sequels, in which the ranks differ."""
+    inputs, ranks = plain.reference.inputs, len(plain.seen)
+    alike, on_one_rank = [], []
+    for index, (x, layout) in enumerate(zip(inputs, plain.input_layouts)):
+        if not isinstance(x, Tensor) or x.dim() <= x.is_floating_point() or x.dtype == torch.bool:
+            continue
+        is_float, name = x.is_floating_point(), f"input {index}" if inputs[1:] else "the input"
+        rows = x.flatten(0, -2)[:1] + _SPREAD * x if is_float else x.flatten()[:1].expand_as(x)
+        changed = [*inputs[:index], rows.contiguous(), *inputs[index + 1 :]]
+        alike.append(_Variant(f"all rows of {name} are alike", changed, may_tie=not is_float))
+        if isinstance(layout, Shard | Indexed) and not on_one_rank:
+            mine = torch.isin(positions(x), piece(positions(x), layout, 0, ranks))
+            changed = [*inputs[:index], rows.where(mine, x), *inputs[index + 1 :]]
+            said = f"the first rank's rows of {name} are alike"
+            on_one_rank.append(_Variant(said, changed, may_tie=not is_float))
+    zeros = {name: torch.zeros_like(weight) for name, weight in routers.items()}
+    no_choice = [_Variant("the routers' weights are zero", inputs, zeros)] * bool(routers)
+    # Equal token ids still differ by their positions, so there the routers are the surer way.
+    for variant in sorted([*no_choice, *alike], key=lambda variant: variant.may_tie):
+        yield variant, False
+    for variant in on_one_rank:
+        yield variant, True
+
+
+def _has_an_idle_expert(changed: Reference, routers: dict[str, Tensor]) -> bool:
+    """Whether backward reaches some matrices of one shape, and not others. They may be stacked."""
+    reached: dict[torch.Size, set[bool]] = defaultdict(set)
+    for name, gradient in changed.gradients.items():
+        if gradient.dim() in (2, 3) and name not in routers:
+            reached[gradient.shape].update(gradient.flatten(-2).any(-1).view(-1).tolist())
+    return {True, False} in reached.values()
+
+
+def _judged(plain: Evidence, evidence: Evidence, may_tie: bool) -> tuple[list[Finding], list[str]]:
+    def on_the_usual_scale(c: Comparison) -> Comparison:
+        """With such rows, many gradients are nothing but rounding."""
+        usual = plain.comparisons[c.name].scale / (c.scale or 1)
+        tolerance = max(_TOLERANCE, plain.tolerance) * max(1, usual)
+        return replace(c, nearby_scale=c.scale or usual, tolerance=tolerance)
+
+    right = {name for name, c in plain.comparisons.items() if not c.wrong}
+    found = PassJudge(evidence).comparisons()
+    compared = [on_the_usual_scale(c) for name, c in found.items() if name in right]
+    if may_tie:  # a tie among tokens decides which of them gets a gradient
+        compared = [c for c in compared if c.name == "output" or c.name.endswith(".grad")]
+    has_tied = may_tie and any(c.name == "output" and c.wrong for c in compared)
+    findings = []
+    for c in compared:
+        if c.wrong and (not has_tied or c.disagree):
+            said = f"wrong on {c.who}{', and the copies differ' * c.disagree}."
+            advice = "Look for a branch, a loop, a count or a capacity that depends on the routing."
+            kind = "wrong_output" if c.name == "output" else "wrong_gradient"
+            findings.append(c.finding(Explanation("wrong_with_uneven_routing", said, advice, kind)))
+    return findings, [_TIES] * has_tied
+
+
+class _RoutingSpy:
+    """Sees whether the reference selects rows by their values, and which matrices give the scores."""
+
+    def __init__(self) -> None:
+        self.selects = False
+        self.routes = False  # whether weights are used after a choice, unlike after a prediction
+        self.routers: set[int] = set()  # their addresses
+        self._last: Tensor | None = None  # the matrix that was used last
+
+    def __call__(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result, name = func(*args, **kwargs), getattr(func, "__name__", "").strip("_")
+        given, results = [*tensors_in((args, kwargs))], [*tensors_in(result)]
+        weights = [x for x in given if isinstance(x, nn.Parameter) and x.dim() > 1 and results]
+        self.routes |= bool(weights and self.routers)
+        self._last = next((x for x in weights if x.dim() == 2), self._last)
+        indices = [x for x in results if not x.is_floating_point()]
+        if name in _CHOICES and indices and given[0].is_floating_point() and given[0].dim():
+            *rows, options = given[0].shape
+            if list(indices[0].shape[: len(rows)]) == rows:  # a choice for each row
+                self.selects = True
+                if self._last is not None and options in self._last.shape:
+                    self.routers.add(self._last.data_ptr())
+        by_mask = name == "getitem" and any(x.dtype == torch.bool for x in given[1:])
+        self.selects |= (
+            by_mask
+            or name in _SELECTIONS
+            or (name == "where" and len(given) == 1 and bool(indices))
+        )
+        return result
