@@ -60,7 +60,7 @@ def run(
     measure: count FLOPs and memory, for `Run.usage` and `Run.timeline`. Simulator only.
     seed: rank r's random generators start from `seed + r`, on every backend.
     share_gpu: let NCCL ranks share GPUs. For correctness only: timings mean nothing.
-    trace: False is for timing real ranks, and for long runs. Hangs then get no diagnosis.
+    trace: False is for timing real ranks. Hangs then get no diagnosis.
     processes: whether each simulated rank is a process or a thread. By default it is a process if
         the function uses an installed package, or anything else that threads would share.
     watch: look for hazards in optimizer steps, data and files too, if the ranks are simulated.
