@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from mplearn.errors import UsageError
-from mplearn.launch.running import run_script
+from mplearn.launch.running import DEFAULT_STEPS, run_script
 from mplearn.performance.hardware import resolve
 
 # Whatever follows the script's name belongs to the script.
@@ -50,6 +50,17 @@ def run(
         str | None,
         typer.Option(help="Predict for t4, a100, h100 or a JSON file.", show_default="a100"),
     ] = None,
+    values: Annotated[
+        bool | None,
+        typer.Option(
+            "--values/--no-values",
+            help="Whether a measured run computes its large tensors.",
+            show_default="only if they are small enough",
+        ),
+    ] = None,
+    steps: Annotated[
+        int, typer.Option(help="Without values, stop after so many optimizer steps; 0 for never.")
+    ] = DEFAULT_STEPS,
     perfetto: Annotated[
         Path | None, typer.Option(help="Write the predicted timeline to this file.")
     ] = None,
@@ -74,7 +85,7 @@ def run(
     ):
         raise UsageError(f"--perfetto needs a .json file in a folder that exists, not {perfetto}.")
     target = resolve(hardware or "a100")
-    measure = measure or bool(hardware or perfetto)
+    measure = measure or bool(hardware or perfetto) or values is False
     done = run_script(
         script,
         ranks,
@@ -91,6 +102,9 @@ def run(
         module=module,
         processes=processes,
         recent_calls=None if measure else _RECENT_CALLS,
+        hardware=target if measure else None,
+        values=values,
+        steps=steps,
     )
     # On stderr, so that stdout is the script's alone.
     for hazard in done.hazards:
@@ -98,8 +112,11 @@ def run(
         print(f"\n{title}: {hazard}\nKind: {hazard.kind}\n", file=sys.stderr)
     print(f"mplearn: {done.summary()}", file=sys.stderr)
     if done.usage:
+        from mplearn.performance.fitting import describe_fit  # which imports torch
+
         timeline = done.timeline(target)
-        print(*done._usage_lines(), repr(timeline), sep="\n", file=sys.stderr)
+        fit = describe_fit(done.usage, target)
+        print(*done._usage_lines(), repr(timeline), "", fit, sep="\n", file=sys.stderr)
         if perfetto:
             timeline.to_perfetto(perfetto)
     return int(strict and any(hazard.applies for hazard in done.hazards))

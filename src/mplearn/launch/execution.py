@@ -2,8 +2,10 @@
 
 import functools
 import re
+import tempfile
 import unittest
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -13,6 +15,7 @@ from mplearn.launch.known_answers import try_calls, wrong_values
 from mplearn.launch.processes import run_on_processes
 from mplearn.launch.result import Run
 from mplearn.layout import Cluster
+from mplearn.performance.fitting import memory_hazards
 from mplearn.simulator.options import RunOptions
 from mplearn.simulator.rank import is_simulated
 from mplearn.simulator.simulation import RawRun, simulate
@@ -32,6 +35,8 @@ def execute(pickled: serialization.PickledCall, options: RunOptions) -> Run:
         raise
     if not options.own_group:  # a function must work on both backends
         hazards = [replace(hazard, asked=None) for hazard in hazards]
+    if options.hardware:
+        hazards = [*hazards, *memory_hazards(usage, options.hardware)]
     return Run(
         [pickled.open_result(result) for result in results],
         trace,
@@ -44,6 +49,10 @@ def execute(pickled: serialization.PickledCall, options: RunOptions) -> Run:
 
 
 def _outcome(pickled: bytes, options: RunOptions) -> RawRun:
+    if options.measure and options.values is not True and options.scratch is None:
+        with tempfile.TemporaryDirectory(prefix="mplearn-") as folder:
+            Path(folder, "start").touch()  # its time tells the user's files from the run's
+            return _outcome(pickled, replace(options, scratch=folder))
     if options.backend == "sim":
         _check_simulator()
         if not options.processes:

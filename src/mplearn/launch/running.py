@@ -18,6 +18,7 @@ from mplearn.launch.children import start_server
 from mplearn.launch.script_runner import check_script, execute_module, execute_script
 from mplearn.launch.survey import Survey
 from mplearn.layout import Cluster
+from mplearn.performance.hardware import Hardware, resolve
 from mplearn.simulator.options import RunOptions
 from mplearn.tracing.hazard_kinds import known_kinds
 from mplearn.tracing.watchdog import Timeouts
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from mplearn.tracing.watches import Watch
 
 DEFAULT_TIMEOUT = 60.0
+DEFAULT_STEPS = 2  # the second is the first to have the optimizer's state from its start
 _BYTES_PER_PROCESS = 250 * 10**6  # about what a rank takes to import a framework
 
 
@@ -46,6 +48,8 @@ def run(
     processes: bool | None = None,
     watch: bool = True,
     recent_calls: int | None = None,
+    hardware: str | os.PathLike[str] | Hardware | None = None,
+    values: bool = True,
 ) -> Run:
     """Call `fn(*args)` on `world_size` ranks, each with the default process group ready.
 
@@ -66,6 +70,9 @@ def run(
     watch: look for hazards in optimizer steps, data and files too, if the ranks are simulated.
     recent_calls: keep only each rank's last calls in `Run.trace`: between so many and twice as
         many. Memory then stays flat over a long run, and the hazards are the same.
+    hardware: measure the run for "t4", "a100", "h100", a `Hardware` or a JSON file of one. A peak
+        that does not fit is then a hazard.
+    values: False skips the kernels of large tensors, in a measured run with simulated GPUs.
 
     Raises `DeadlockError`, `MismatchError` or `RankError` if the run fails.
     """
@@ -76,7 +83,7 @@ def run(
     cluster = _cluster(world_size, nodes, gpus, backend)
     limits, folders = Timeouts(timeout), _folders(fn)
     options = RunOptions(cluster, limits, backend, seed, measure, share_gpu, folders, trace=trace)
-    options = _checked(replace(options, recent_calls=recent_calls))
+    options = _checked(_measured(replace(options, recent_calls=recent_calls), hardware, values))
 
     from mplearn.launch.execution import execute  # only now, since torch takes seconds to import
     from mplearn.launch.serialization import PickledCall
@@ -118,6 +125,9 @@ def run_script(
     processes: bool | None = None,
     recent_calls: int | None = None,
     watch: bool | Watch = True,
+    hardware: str | os.PathLike[str] | Hardware | None = None,
+    values: bool | None = None,
+    steps: int = DEFAULT_STEPS,
 ) -> Run:
     """Run a script that was written for torchrun, and which calls `init_process_group` itself.
 
@@ -127,6 +137,8 @@ def run_script(
     strict: raise an `Error` if there is a hazard for a backend that the script asked for.
     ignore: kinds of hazard to leave out of `Run.hazards`.
     module: `script` is the name of a module, as after `python -m`.
+    values: by default a measured run drops them if its tensors grow too large for this machine.
+    steps: a run without values stops after so many optimizer steps. 0 is no limit.
     """
     check_script(script, args, module)
     ignore = known_kinds(ignore)
@@ -136,7 +148,7 @@ def run_script(
     options = RunOptions(
         cluster, limits, backend, seed, measure, share_gpu, folders, own_group=True
     )
-    options = replace(options, recent_calls=recent_calls)
+    options = _measured(replace(options, recent_calls=recent_calls, steps=steps), hardware, values)
     survey = Survey.of_script(os.fspath(script), module, folders)
     options = _fitted(replace(_checked(options), may_spawn=survey.may_spawn), survey, processes)
 
@@ -162,6 +174,23 @@ def _cluster(world_size: int, nodes: int, gpus: bool | int, backend: str) -> Clu
             "Simulate more GPUs or more nodes."
         )
     return cluster
+
+
+def _measured(
+    options: RunOptions, hardware: str | os.PathLike[str] | Hardware | None, values: bool | None
+) -> RunOptions:
+    measure = options.measure or hardware is not None
+    if values is not None and not isinstance(values, bool):
+        raise UsageError(f"values must be True, False or None, not {values!r:.40}.")
+    if values is False and not (measure and options.cluster.gpus):
+        raise UsageError(
+            "Only a measured run with simulated GPUs can do without values. "
+            + ("Pass gpus=True, or leave out --gpus 0." if measure else "Add --measure (measure=True).")
+        )
+    if not isinstance(options.steps, int) or options.steps < 0:
+        raise UsageError(f"steps must be a whole number from 0, not {options.steps!r:.40}.")
+    gpu = None if hardware is None else resolve(hardware)
+    return replace(options, measure=measure, hardware=gpu, values=values)
 
 
 def _checked(options: RunOptions) -> RunOptions:

@@ -109,7 +109,7 @@ class _RankProcess:
     def _returned(self, result: bytes) -> Returned:
         rank = self._simulated
         leftovers = rank.leftovers() if rank else Leftovers([], [])
-        usage = rank.meter.usage() if rank and rank.meter else None
+        usage = rank.usage() if rank else None
         return Returned(result, list(self._hazards), leftovers, usage)
 
     def _exit(self, real: Callable[[int], NoReturn], status: int) -> NoReturn:

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from mplearn.performance.fitting import ranks_that_overflow
 from mplearn.performance.hardware import Hardware
 from mplearn.performance.matched_calls import MatchedCalls, match_calls
 from mplearn.performance.spans import Sample, Span
@@ -47,7 +48,7 @@ def predict(trace: Trace, usage: Sequence[Usage], hardware: Hardware, nodes: int
         replay.run_past_any_wait()
     if unmatched := sum(map(len, trace)) - sum(len(match.events) for match in matches):
         notes.append(f"Left out: {count(unmatched, 'call')} that no other rank answered.")
-    if over := [rank for rank, used in enumerate(usage) if used.peak_bytes > hardware.memory_bytes]:
+    if over := ranks_that_overflow(usage, hardware):
         notes.append(
             f"This would not fit: the peak on {format_ranks(over)} is more than the "
             f"{format_bytes(hardware.memory_bytes)} of one {hardware.name}."

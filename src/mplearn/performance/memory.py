@@ -31,11 +31,12 @@ class SavedTensor:
         return self._tensor
 
 
-@dataclass(slots=True)
-class _Allocation:
+@dataclass(slots=True, eq=False)
+class Allocation:
     counted: bool
     size: int = 0
     savers: int = 0  # how many times autograd has it saved
+    part: str = "temporaries"  # what it is for, as far as is known
 
 
 class Ledger:
@@ -43,7 +44,7 @@ class Ledger:
         self.level = MemoryLevel(0, 0)
         self._live = self._saved = 0
         self._on_change = on_change
-        self._blocks: dict[int, _Allocation] = {}
+        self._blocks: dict[int, Allocation] = {}
         # A death is only queued when it happens. Python code run at that moment could be on another
         # rank's thread, or swallow the exception that is meant to stop this one.
         self._dead: list[weakref.ref[Any]] = []
@@ -54,7 +55,7 @@ class Ledger:
         self.settle()
         key = id(storage)  # torch keeps this object for as long as the memory lives
         if key not in self._blocks:
-            self._blocks[key] = _Allocation(counted)
+            self._blocks[key] = Allocation(counted)
             self._when_dead(storage, lambda: self._resize(self._blocks.pop(key), 0))
         if self._blocks[key].counted:
             self._resize(self._blocks[key], storage.nbytes())
@@ -86,12 +87,12 @@ class Ledger:
         watch = weakref.ref(thing, self._dead.append)
         self._watched[id(watch)] = watch, release
 
-    def _resize(self, block: _Allocation, size: int) -> None:
+    def _resize(self, block: Allocation, size: int) -> None:
         growth, block.size = size - block.size, size
         self._live += growth
         self._saved += growth if block.savers else 0
 
-    def _add_savers(self, blocks: list[_Allocation], change: int) -> None:
+    def _add_savers(self, blocks: list[Allocation], change: int) -> None:
         for block in blocks:
             was_saved = block.savers > 0
             block.savers += change

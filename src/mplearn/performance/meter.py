@@ -24,9 +24,7 @@ class Meter(Observer):
         self.counting = True
         self._steps: list[Step] = []
         self._ledger = Ledger(self._steps.append)
-        self._saving = torch.autograd.graph.saved_tensors_hooks(
-            self._ledger.save, SavedTensor.unpack
-        )
+        self._saving = torch.autograd.graph.saved_tensors_hooks(self._save, SavedTensor.unpack)
         self.restart()
 
     def __enter__(self) -> Self:
@@ -67,7 +65,10 @@ class Meter(Observer):
         self._ledger.note(storage, self.counting)
 
     def attention(self, *args: Any, **kwargs: Any) -> Tensor:
-        return fused_attention(self._count, *args, **kwargs)
+        return fused_attention(self._count, lambda: True, True, *args, **kwargs)
+
+    def _save(self, tensor: Tensor) -> SavedTensor:
+        return self._ledger.save(tensor)
 
     def _count(self, name: str, flops: int, moved_bytes: int) -> None:
         if self.counting and (flops or moved_bytes):

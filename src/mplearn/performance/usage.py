@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from mplearn.tracing.locations import Location
 from mplearn.wording import format_bytes
+
+PARTS = (
+    "parameters",
+    "gradients",
+    "optimizer state",
+    "activations",
+    "communication buffers",
+    "temporaries",
+)
 
 
 class Kernel(NamedTuple):
@@ -54,6 +64,27 @@ class Awaited(NamedTuple):
 Step = Kernel | MemoryLevel | Started | Waited | Switched | Recorded | Awaited
 
 
+class PeakMemory(NamedTuple):
+    """The moment at which a rank's fullest GPU holds the most."""
+
+    parts: dict[str, int]  # the bytes of each of `PARTS`
+    phase: str
+    location: Location | None
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass
+class Shortcuts:
+    """What a rank has left out, to be measured at a size that this machine cannot compute."""
+
+    reads: dict[Location, None] = field(default_factory=dict)  # the lines that got placeholders
+    files: dict[str, None] = field(default_factory=dict)  # those that were left as they were
+    stopped_after: int | None = None  # this many optimizer steps
+
+
 @dataclass(frozen=True, repr=False)
 class Usage:
     forward_flops: int
@@ -61,6 +92,10 @@ class Usage:
     peak_bytes: int  # the most that was live at once
     saved_bytes: int  # the most that autograd kept for backward at once, parameters aside
     _steps: tuple[Step, ...]  # everything in order, for the clock
+    peak: PeakMemory | None = None  # only with simulated GPUs
+    _steps_taken: int = 0  # by the optimizer that took the most
+    _offloads: bool = False  # FSDP keeps shards on the host, which count as if on the GPU
+    _shortcuts: Shortcuts | None = None
 
     @classmethod
     def _of(cls, steps: tuple[Step, ...]) -> Usage:
@@ -77,6 +112,15 @@ class Usage:
     @property
     def flops(self) -> int:
         return self.forward_flops + self.backward_flops
+
+    @property
+    def has_values(self) -> bool:
+        """False if the rank ran without the values of its large tensors."""
+        return self._shortcuts is None
+
+    @property
+    def _fullest_gpu_bytes(self) -> int:
+        return self.peak.total if self.peak else self.peak_bytes
 
     @property
     def live_bytes(self) -> list[int]:

@@ -60,7 +60,8 @@ def _nothing(devices: Devices, *args: Any, **kwargs: Any) -> None:
 
 def _properties(devices: Devices, device: Any = None) -> SimpleNamespace:
     gpu = devices.index(device)
-    return SimpleNamespace(**vars(_GPU), uuid=uuid.UUID(int=gpu), pci_bus_id=gpu)
+    memory = {"total_memory": int(devices.hardware.memory_bytes)} if devices.hardware else {}
+    return SimpleNamespace(**vars(_GPU) | memory, uuid=uuid.UUID(int=gpu), pci_bus_id=gpu)
 
 
 def _refuse(what: str) -> NoReturn:

@@ -26,10 +26,8 @@ def _free_and_total(devices: Devices, device: Any = None) -> tuple[int, int]:
 
 
 def _resize(devices: Devices, storage: Any, size: int) -> Any:
-    """It never reaches the dispatcher."""
-    result = torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
-    devices.kernels.resized(storage)
-    return result
+    devices.kernels.resize(storage, size)
+    return storage
 
 
 def _set_fraction(devices: Devices, fraction: float, device: Any = None) -> None:

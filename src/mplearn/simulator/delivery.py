@@ -33,9 +33,29 @@ def scaled(inputs: list[Tensor], factor: float | Tensor | None) -> list[Tensor]:
 
 def results(events: Sequence[Event], inputs: Sequence[list[Tensor]]) -> list[Tensor | None]:
     """For each member, the values that fill its output buffers, flat and one after another."""
+    if events[0].kind in ("barrier", "new_group"):
+        return [None for _ in events]
+    if any(tensor.is_meta for tensors in inputs for tensor in tensors):
+        return _results_on_meta(events, inputs)
+    return _results(events, inputs)
+
+
+def _results_on_meta(
+    events: Sequence[Event], inputs: Sequence[list[Tensor]]
+) -> list[Tensor | None]:
+    """If one member sends no values, nobody gets any. `fill` then needs no shapes."""
+    first = events[0]
+    nothing = torch.empty(0, dtype=first.dtype, device="meta")
+    if first.kind == "send":
+        return [None, nothing]
+    if first.kind == "broadcast":
+        return [None if event.rank == first.root else nothing for event in events]
+    is_for_root = first.kind in ("reduce", "gather")
+    return [None if is_for_root and event.rank != first.root else nothing for event in events]
+
+
+def _results(events: Sequence[Event], inputs: Sequence[list[Tensor]]) -> list[Tensor | None]:
     first, members = events[0], range(len(events))
-    if first.kind in ("barrier", "new_group"):
-        return [None for _ in members]
     if first.kind == "send":
         return [None, joined(inputs[0])]
     root = 0 if first.root is None else first.group.index(first.root)
@@ -57,6 +77,8 @@ def results(events: Sequence[Event], inputs: Sequence[list[Tensor]]) -> list[Ten
 
 
 def fill(buffers: Sequence[Tensor], values: Tensor) -> None:
+    if values.is_meta and all(buffer.is_meta for buffer in buffers):
+        return
     pieces = values.split([buffer.numel() for buffer in buffers]) if len(buffers) > 1 else [values]
     for buffer, piece in zip(buffers, pieces):
         # Through `.data`, since a real backend writes behind autograd's back too.

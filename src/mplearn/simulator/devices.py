@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from mplearn.layout import Cluster
-from mplearn.simulator.cuda_dtypes import use_gpu_dtypes
+from mplearn.performance.hardware import Hardware
+from mplearn.simulator.cuda_dtypes import autocast_on_meta, use_gpu_dtypes
 from mplearn.simulator.gpu_rng import GpuRng, draws
 from mplearn.simulator.kernels import Kernels
 from mplearn.simulator.labels import ON_HOST, Label, here, label_of, set_label
@@ -60,6 +61,8 @@ class Devices:
     """One rank's view of its node's GPUs."""
 
     check_placement: Callable[[Any, str, list[Tensor]], None]  # for a group, a call and its tensors
+
+    hardware: Hardware | None = None  # that the run is measured for
 
     def __init__(
         self, rank: int, cluster: Cluster, report: Callable[[Hazard], None], seed: int
@@ -142,6 +145,8 @@ class Devices:
             label = self._common_label(op)
         if guess and label != ON_HOST:
             use_gpu_dtypes(op)
+        if label is None:
+            autocast_on_meta(op)
         op.is_placed, op.label = placed, label
         if draws(op.name) and (gpu := self._whose_generator(op, label)) is not None:
             with self.rng.drawing(gpu):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from mplearn.simulator.batches import watched_batches
 from mplearn.simulator.cuda import simulated_cuda
 from mplearn.simulator.devices import Devices
+from mplearn.simulator.measuring import measuring_hooks
 from mplearn.simulator.options import RunOptions
 from mplearn.simulator.rank import SimulatedRank
 from mplearn.torch_internals import function_modes, groups, meshes
@@ -50,6 +51,10 @@ def rank_hooks(
         rank = current()
         return rank.devices if rank else None
 
+    def with_values() -> SimulatedRank | None:
+        rank = current()
+        return None if rank and rank.measuring and rank.measuring.values.are_dropped else rank
+
     def on_cuda_mesh() -> None:
         if gpus := devices():
             gpus.start_on_local_rank()
@@ -65,5 +70,7 @@ def rank_hooks(
     if options.cluster.gpus:
         yield function_modes.in_pack_hooks(during_backward, lambda file: owner_of(file) == "user")
         yield simulated_cuda(devices)
+    if options.cluster.gpus and options.measure:
+        yield from measuring_hooks(lambda: rank.measuring if (rank := current()) else None, options)
     for watch in options.watches:
-        yield from watch.hooks(current)
+        yield from watch.hooks(with_values if options.measure else current)

@@ -6,6 +6,7 @@ That slows every operation. So it starts only when the rank makes a stream or as
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,9 +24,11 @@ from mplearn.simulator.races import Access, GpuBlock, Races, StreamWork
 from mplearn.simulator.regions import Region
 from mplearn.simulator.storages import GpuStorages
 from mplearn.simulator.streams import DEFAULT, HOST, Streams
+from mplearn.simulator.values import Values
+from mplearn.torch_internals.hollow import is_hollow
 from mplearn.torch_internals.kernels import KernelMode, Operator, own_storage
 from mplearn.torch_internals.observing import storages_of, tensors_in
-from mplearn.torch_internals.operators import in_backward
+from mplearn.torch_internals.operators import in_backward, unobserved
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import UNKNOWN, Location, owner_of
 
@@ -35,6 +38,7 @@ _HAS_OWN_STREAMS = in_torch(
     "distributed/fsdp/ distributed/_composable/ distributed/algorithms/ distributed/checkpoint/ "
     "nn/parallel/"
 )
+_MADE_OF_OTHERS = "_c10d_functional", "_dtensor", "fsdp"  # namespaces of operators
 
 _ANY_WORK = StreamWork("", DEFAULT, 0, UNKNOWN, DEFAULT)
 
@@ -67,8 +71,10 @@ class Kernels(KernelMode):
         self.is_watching = self.finds_races = False
         self.follows_host = False  # whether it matters where the host waits
         self.knows_all_memory = False
+        self.values: Values | None = None  # in a measured run, which may drop them
         self._thread = _ThreadKernels()
         self._last_gpu: int | None = None  # of the latest kernel
+        self._used_gpu: int | None = None  # of the latest kernel that was on one
         self._torchs_stream = DEFAULT  # on which torch's own code ran last
 
     def start(self, for_races: bool = False) -> None:
@@ -93,6 +99,19 @@ class Kernels(KernelMode):
 
     def close(self) -> None:
         self._storages.close()
+        self.values = None
+
+    def measure(self, values: Values, on_allocation: Callable[[Any, int], None]) -> None:
+        self.values, self._storages.on_allocation = values, on_allocation
+
+    def compute(self, kernel: Any, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.values is None:
+            return kernel(*args, **kwargs)
+        if kernel.namespace not in _MADE_OF_OTHERS:
+            return self.values.run(kernel, op, args, kwargs)
+        if self.values.are_dropped and not any(tensor.is_meta for tensor in tensors_in(args)):
+            return self.taken_apart(kernel, args, kwargs)
+        return kernel(*args, **kwargs)
 
     def memory(self, gpu: int) -> GpuMemory:
         """A GPU's counters, brought up to date."""
@@ -116,7 +135,13 @@ class Kernels(KernelMode):
                 if block and stream not in block.recorded_on:
                     block.recorded_on += (stream,)
 
-    def resized(self, storage: Any) -> None:
+    def resize(self, storage: Any, size: int) -> None:
+        """It never reaches the dispatcher."""
+        if self.values:
+            with unobserved():
+                self.values.resize(storage, size)
+        else:
+            torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
         block = self._storages.find(storage, self.current_gpu()) if self.is_watching else None
         if block:
             self._storages.note_size(storage, block, self.work("resize_", block.gpu))
@@ -139,6 +164,9 @@ class Kernels(KernelMode):
         """Around a torch function. Only here is it known what it copies to or from the host."""
         args, kwargs, outer = op.args, dict(op.kwargs), self._thread.call
         self._thread.call = op
+        values = self.values
+        if values and op.name in host_waits.LOOKS and any(map(is_hollow, op.tensors)):
+            call = functools.partial(values.read, op, call)
         try:
             result = call()
         finally:
@@ -164,6 +192,7 @@ class Kernels(KernelMode):
         work = self.work(name, inputs[0].block.gpu if gpu is None else gpu)
         changed, made = op.changed(args, kwargs), op.made(given, out)
         if gpu is not None:
+            self._used_gpu = gpu
             for tensor in made:
                 self._storages.note_new(own_storage(tensor), gpu, work)
         for _, storage, block in self.placed(changed) if op.may_allocate else ():
@@ -242,8 +271,11 @@ class Kernels(KernelMode):
             is_read = isinstance(device, torch.device) and not call.by_mesh
             means_gpu = is_read or (isinstance(device, str) and call.by_mover)
             return self.current_gpu() if means_gpu else None
-        is_torchs = not has_inputs and (in_backward() or _origin(sys._getframe(1))[1])
-        return self._last_gpu if is_torchs else None
+        if has_inputs:
+            return None
+        if _origin(sys._getframe(1))[1]:  # such as DDP's buckets
+            return self._used_gpu
+        return self._last_gpu if in_backward() else None
 
     def _places_of(self, tensor: Tensor) -> set[int | None]:
         """Where it may be. None is the host."""

@@ -26,6 +26,12 @@ from mplearn.tracing.matching import Matcher
 from mplearn.tracing.ordering import OrderCheck
 from mplearn.tracing.strides import check_strides
 from mplearn.tracing.watches import Sighting
+from mplearn.wording import paragraph
+
+_STOPPED_UNEVENLY = (
+    "mplearn stopped some ranks after a few optimizer steps, and other ranks still wait for them. "
+    "This may be no mistake of the script. Let it run to its end, with --steps 0 (steps=0)."
+)
 
 
 @dataclass(eq=False)
@@ -54,6 +60,13 @@ class Leftovers(NamedTuple):
     overwritten: Sequence[Event] = ()  # the unwaited sends whose buffers have changed
 
 
+@dataclass(frozen=True)
+class TookShortcut(Sighting):
+    """A measured rank has dropped its values, or has been stopped as well."""
+
+    is_stopped: bool = False
+
+
 class Network:
     def __init__(self, options: RunOptions) -> None:
         self.traces = Histories(options.cluster.world_size)
@@ -61,6 +74,7 @@ class Network:
         self.creations = GroupCreations(options.cluster, options.spawned)
         self._options = options
         self._monitors = [watch.monitor(len(self.traces)) for watch in options.watches]
+        self._has_stopped_ranks = False
         self._unmatched: dict[tuple[int, int], PendingCall] = {}
         self._order, self._stride_hazards = OrderCheck(as_asked=options.own_group), HazardLog()
 
@@ -94,6 +108,9 @@ class Network:
         return calls
 
     def see(self, sighting: Sighting) -> None:
+        if isinstance(sighting, TookShortcut):
+            self._monitors.clear()  # they would judge by values that are not there
+            self._has_stopped_ranks |= sighting.is_stopped
         for monitor in self._monitors:
             monitor.seen(sighting)
 
@@ -120,6 +137,8 @@ class Network:
         return call.event if call else None
 
     def deadlock(self, events: Sequence[Event], returned: Collection[int]) -> DeadlockError:
+        if self._has_stopped_ranks:
+            return DeadlockError(paragraph(_STOPPED_UNEVENLY))
         waits = [Wait(event, self.matcher.missing(event)) for event in events]
         if not self._options.trace:
             summary = "The ranks are stuck. Run it with trace=True to see why."
@@ -128,7 +147,9 @@ class Network:
 
     def hazards(self, leftovers: Sequence[Leftovers]) -> Iterator[Hazard]:
         """Those that show only once every rank has returned."""
-        if stuck := [event for event in self.matcher.unmatched() if not event.is_transfer]:
+        if self._has_stopped_ranks:  # their calls in flight are not the script's mistake
+            leftovers = [left._replace(unwaited=[]) for left in leftovers]
+        elif stuck := [event for event in self.matcher.unmatched() if not event.is_transfer]:
             oldest = {event.rank: event for event in reversed(stuck)}
             raise self.deadlock(list(oldest.values()), range(len(self.traces)))
         yield from shared_gpus([use for left in leftovers for use in left.gpus])

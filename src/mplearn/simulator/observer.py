@@ -86,7 +86,7 @@ class RankObserver(TorchFunctionMode):
         kernels = self.devices and self.devices.kernels
         if kernels:
             kernels.follows_host = options.measure  # for the timeline
-            if options.counts_memory or options.finds_races:
+            if options.counts_memory or options.finds_races or options.measure:
                 kernels.knows_all_memory = True
                 kernels.start(for_races=options.finds_races)
         with contextlib.closing(kernels) if kernels else contextlib.nullcontext():

@@ -10,6 +10,7 @@ from mplearn.layout import Cluster
 from mplearn.tracing.watchdog import Timeouts
 
 if TYPE_CHECKING:
+    from mplearn.performance.hardware import Hardware
     from mplearn.tracing.watches import Watch
 
 
@@ -34,3 +35,7 @@ class RunOptions:
         False  # simulated GPUs count memory from the start, not the first question
     )
     finds_races: bool = False  # they look for races from the start, not from the first new stream
+    hardware: Hardware | None = None  # what simulated GPUs say that they are
+    values: bool | None = True  # whether a measured run computes them. None decides by their size
+    steps: int = 0  # without values, a rank stops after so many optimizer steps. 0 is no limit
+    scratch: str | None = None  # a folder for the files that a run without values writes

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from mplearn.errors import Error, MismatchError
 from mplearn.performance.meter import Meter
+from mplearn.performance.usage import Usage
 from mplearn.simulator import delivery
 from mplearn.simulator.buffers import RACE, Buffers
 from mplearn.simulator.creation import NewGroup
 from mplearn.simulator.devices import Devices
 from mplearn.simulator.handles import Handle, HandleTable
+from mplearn.simulator.measuring import Measuring
 from mplearn.simulator.network import Leftovers, PendingCall
 from mplearn.simulator.observer import RankObserver
 from mplearn.simulator.options import RunOptions
@@ -74,7 +76,11 @@ class SimulatedRank:
             Devices(number, cluster, report, options.seed + number) if cluster.gpus else None
         )
         self.observer = RankObserver(self.devices, Buffers(report))
-        self.meter = Meter() if options.measure else None
+        self.measuring: Measuring | None = None
+        if self.devices and options.measure:
+            self.devices.hardware = options.hardware
+            self.measuring = Measuring(self.devices, options, transport.tell)
+        self.meter = self.measuring.meter if self.measuring else Meter() if options.measure else None
         self.handles = HandleTable(self._wait_for, transport.poll, report)
         self.recorder = Recorder(number, on_simulated_gpu if cluster.gpus else None)
         self.address: str | None = None  # where the program last asked the ranks to meet
@@ -104,8 +110,12 @@ class SimulatedRank:
         if self.devices:  # torch is told that there is no GPU, and would say so to the program
             warnings.filterwarnings("ignore", ".*pin_memory.* no accelerator is found")
         kernels = self.observer.watching_kernels(self.options)
-        with self.meter or contextlib.nullcontext(), kernels:
+        measuring = self.measuring.running_program() if self.measuring else contextlib.nullcontext()
+        with self.meter or contextlib.nullcontext(), kernels, measuring:
             yield
+
+    def usage(self) -> Usage | None:
+        return source.usage() if (source := self.measuring or self.meter) else None
         for watch in self.options.watches:
             watch.returned(self)
 
@@ -183,7 +193,8 @@ class SimulatedRank:
                 self.report(hazard)
         except MismatchError as error:
             self.transport.fail(error)
-        sent = [tensor.clone(memory_format=torch.contiguous_format) for tensor in request.inputs]
+        sent = self.measuring.started(request) if self.measuring else None
+        sent = sent or [x.clone(memory_format=torch.contiguous_format) for x in request.inputs]
         write_counts = [write_count(tensor) for tensor in request.inputs]
         on_stream = self.observer.started(event, request)
         if self.meter:
@@ -228,7 +239,8 @@ class SimulatedRank:
             self.report(Hazard.at(event, "used_before_wait", message, RACE, fix))
         if self.meter:
             self.meter.waited(event)
-        if call.result is not None:
+        values = self.measuring and self.measuring.values
+        if call.result is not None and not (values and values.skips(call.result, call.inputs, call.outputs)):
             delivery.fill(call.outputs, call.result)
         self.observer.waited(event, call.outputs)
         call.inputs, call.outputs, call.sent, call.payload = [], [], [], []
@@ -242,7 +254,7 @@ def _is_overwritten_send(call: PendingCall) -> bool:
 
 
 def _changed(buffer: Tensor, as_sent: Tensor, writes_at_start: int) -> bool:
-    if write_count(buffer) == writes_at_start or buffer.is_meta:
+    if write_count(buffer) == writes_at_start or as_sent.is_meta:
         return False
     # The write may have gone to another part of the same memory, so look at the values.
     return not bool(((buffer == as_sent) | (buffer.isnan() & as_sent.isnan())).all())

@@ -85,7 +85,7 @@ class _Simulation:
                 [self._results.pop(rank) for rank in sorted(self._results)],
                 Trace(self._network.traces),
                 [*self._hazards, *at_the_end, *self._network.trace_hazards()],
-                [rank.meter.usage() for rank in self._ranks if rank.meter],
+                [used for rank in self._ranks if (used := rank.usage())],
                 self._network.traces.forgotten,
             )
 

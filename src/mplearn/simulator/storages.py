@@ -7,6 +7,7 @@ import gc
 import sys
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -22,6 +23,7 @@ from mplearn.tracing.locations import own_lines, walk
 class GpuStorages:
     def __init__(self, races: Races) -> None:
         self.gpus: defaultdict[int, GpuMemory] = defaultdict(GpuMemory)
+        self.on_allocation: Callable[[Any, int], None] | None = None  # of a storage, on a GPU
         self._races = races
         self._blocks: dict[int, GpuBlock] = {}  # by the id of the storage, which torch keeps alive
         # A death is only queued when it happens, because that can be on any thread.
@@ -87,6 +89,7 @@ class GpuStorages:
                         self._add(storage, gpu, None)
 
     def close(self) -> None:
+        self.on_allocation = None
         for held in (self._watched, self._witnesses, self._blocks, self._dead):
             held.clear()
 
@@ -98,6 +101,8 @@ class GpuStorages:
     def _count(self, storage: Any, gpu: int, owner: int | None) -> GpuBlock:
         block = self._blocks[id(storage)] = GpuBlock(gpu, storage.nbytes(), owner)
         self.gpus[gpu].count(block.size, +1)
+        if self.on_allocation:
+            self.on_allocation(storage, gpu)
         return block
 
     def _allocate(self, block: GpuBlock, work: StreamWork) -> None:

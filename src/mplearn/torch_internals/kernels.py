@@ -13,9 +13,11 @@ from mplearn.torch_internals.observing import hide_from_the_compiler, tensors_in
 
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _NOT_KERNELS = "c10d", "prim", "profiler"
 _FORM_PREFIXES = "new_", "sym_", "_new_"
 _READS_ONLY_FORM = {"is_same_size", "is_set_to", "_has_same_storage_numel", "is_pinned"}
+_ALIASES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_", "record_stream"}
 _WRITES_NOTHING = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     *("resize_", "resize_as_", "set_", "record_stream"),
@@ -39,6 +41,7 @@ class Operator(NamedTuple):
     may_allocate: bool  # False for a view, and for most operators that work in place
     is_indexed: bool
     needs_values: bool  # on a GPU, the host must wait for the result
+    computes: bool  # False if it only changes how memory is seen, or asks about that
 
     def changed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         return [
@@ -70,6 +73,17 @@ class KernelMode(TorchDispatchMode):
     def ran(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> None:
         raise NotImplementedError
 
+    def compute(self, kernel: Any, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        return kernel(*args, **kwargs)
+
+    def taken_apart(self, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator that is made of others, and see those too."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            return kernel.redispatch(_ON_CPU, *args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
     def switch_on(self) -> None:
         _set_modes([self, *(mode for mode in _pop_modes() if mode is not self)])
 
@@ -88,7 +102,7 @@ class KernelMode(TorchDispatchMode):
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # DTensor goes first, and its local operators come back here
         with torch._C.DisableTorchFunction():
-            out = func(*args, **kwargs)
+            out = self.compute(func, op, args, kwargs) if op.computes else func(*args, **kwargs)
             self.ran(op, args, kwargs, out)
         return out
 
@@ -145,4 +159,7 @@ def _describe(func: Any) -> Operator | None:
     )  # `reshape` may copy
     may_allocate = name == "lift_fresh" or not (is_in_place or is_view)
     reads = writes and not needs_form
-    return Operator(name, written, reads, writes, may_allocate, name in _INDEXED, needs_values)
+    only_looks = is_view or name in _READS_ONLY_FORM or name.startswith("sym_") or name in _ALIASES
+    computes = name.startswith("resize_") or not (only_looks or torch.Tag.inplace_view in func.tags)
+    is_indexed = name in _INDEXED
+    return Operator(name, written, reads, writes, may_allocate, is_indexed, needs_values, computes)

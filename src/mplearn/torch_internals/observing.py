@@ -99,6 +99,13 @@ def torchs_attention(*args: Any, **kwargs: Any) -> Tensor:
     return _ATTENTION._op_dk(_COMPOSITE, *args, **kwargs)
 
 
+def unfused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+    """What a GPU runs in a dtype for which it has no fused kernel."""
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)
+    return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, mask, **options)[0]
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]

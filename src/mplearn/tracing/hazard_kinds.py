@@ -33,6 +33,7 @@ KINDS: dict[str, tuple[str, ...]] = {
     "stale_optimizer": BOTH,
     "same_batch": BOTH,
     "same_order": BOTH,
+    "out_of_memory": BOTH,
 }
 
 

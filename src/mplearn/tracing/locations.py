@@ -125,6 +125,16 @@ def nearest_line() -> Location:
     return next(iter(own_lines(frames)), None) or library_line(frames)
 
 
+def innermost_own_line() -> Location | None:
+    """Quicker than `nearest_line`. A line of an installed package does not count."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if owner_of(file := frame.f_code.co_filename) == "user" and not is_installed(file):
+            return Location(file, frame.f_lineno, frame.f_code.co_name)
+        frame = frame.f_back
+    return None
+
+
 def walk(frame: FrameType | None) -> list[FrameType]:
     """A live stack, innermost first."""
     frames = []
