@@ -67,7 +67,11 @@ class Llama(nn.Module):
         angles = torch.arange(tokens.size(1), device=tokens.device).outer(rates).repeat(1, 2)
         x, rope = self.embedding(tokens), (angles.cos(), angles.sin())
         for layer in self.layers:
-            x = checkpoint(layer, x, *rope, use_reentrant=False) if self.recomputes else layer(x, *rope)
+            x = (
+                checkpoint(layer, x, *rope, use_reentrant=False)
+                if self.recomputes
+                else layer(x, *rope)
+            )
         return self.head(self.norm(x))
 
 

@@ -61,6 +61,9 @@ def run(
     steps: Annotated[
         int, typer.Option(help="Without values, stop after so many optimizer steps; 0 for never.")
     ] = DEFAULT_STEPS,
+    all_ranks: Annotated[
+        bool, typer.Option("--all-ranks", help="Without values, let no rank stand in for others.")
+    ] = False,
     perfetto: Annotated[
         Path | None, typer.Option(help="Write the predicted timeline to this file.")
     ] = None,
@@ -105,6 +108,7 @@ def run(
         hardware=target if measure else None,
         values=values,
         steps=steps,
+        all_ranks=all_ranks,
     )
     # On stderr, so that stdout is the script's alone.
     for hazard in done.hazards:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 import tempfile
 import unittest
 from dataclasses import replace
@@ -50,14 +51,33 @@ def execute(pickled: serialization.PickledCall, options: RunOptions) -> Run:
 
 def _outcome(pickled: bytes, options: RunOptions) -> RawRun:
     if options.measure and options.values is not True and options.scratch is None:
-        with tempfile.TemporaryDirectory(prefix="mplearn-") as folder:
-            Path(folder, "start").touch()  # its time tells the user's files from the run's
-            return _outcome(pickled, replace(options, scratch=folder))
+        return _with_shortcuts(pickled, options)
     if options.backend == "sim":
         _check_simulator()
         if not options.processes:
             return simulate(functools.partial(serialization.call, pickled), options)
     return run_on_processes(pickled, options)
+
+
+def _with_shortcuts(pickled: bytes, options: RunOptions) -> RawRun:
+    """For a measured run that may drop its values."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="mplearn-") as folder:
+            Path(folder, "start").touch()  # its time tells the user's files from the run's
+            outcome = _outcome(pickled, replace(options, scratch=folder))
+    except Error as error:
+        would_recur = isinstance(error, RankError) and error.exception in ("", "NeedsValues")
+        if would_recur or not (options.mirroring and options.mirroring.was_tried):
+            raise
+        print(
+            "mplearn: two ranks alone could not finish. Starting again with all.", file=sys.stderr
+        )
+        return _with_shortcuts(pickled, replace(options, mirroring=None))
+    usage = list(outcome.usage)
+    for rank, used in enumerate(usage):
+        if used._shortcuts and used._shortcuts.mirrors is not None:
+            usage[rank] = replace(usage[used._shortcuts.mirrors], _shortcuts=used._shortcuts)
+    return outcome._replace(usage=usage)
 
 
 def _check_simulator() -> None:

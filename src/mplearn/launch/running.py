@@ -128,6 +128,7 @@ def run_script(
     hardware: str | os.PathLike[str] | Hardware | None = None,
     values: bool | None = None,
     steps: int = DEFAULT_STEPS,
+    all_ranks: bool = False,
 ) -> Run:
     """Run a script that was written for torchrun, and which calls `init_process_group` itself.
 
@@ -139,6 +140,7 @@ def run_script(
     module: `script` is the name of a module, as after `python -m`.
     values: by default a measured run drops them if its tensors grow too large for this machine.
     steps: a run without values stops after so many optimizer steps. 0 is no limit.
+    all_ranks: in a run without values, never let one rank stand in for others that are like it.
     """
     check_script(script, args, module)
     ignore = known_kinds(ignore)
@@ -154,7 +156,10 @@ def run_script(
 
     from mplearn.launch.execution import execute
     from mplearn.launch.serialization import PickledCall
+    from mplearn.simulator.mirroring import MirroringAllowed
 
+    if options.measure and not all_ranks:
+        options = replace(options, mirroring=MirroringAllowed())
     program = execute_module if module else execute_script
     pickled = PickledCall(program, (os.fspath(script), list(map(str, args))))
     return execute(pickled, _watched(options, watch))._judged(strict, ignore)
@@ -185,7 +190,11 @@ def _measured(
     if values is False and not (measure and options.cluster.gpus):
         raise UsageError(
             "Only a measured run with simulated GPUs can do without values. "
-            + ("Pass gpus=True, or leave out --gpus 0." if measure else "Add --measure (measure=True).")
+            + (
+                "Pass gpus=True, or leave out --gpus 0."
+                if measure
+                else "Add --measure (measure=True)."
+            )
         )
     if not isinstance(options.steps, int) or options.steps < 0:
         raise UsageError(f"steps must be a whole number from 0, not {options.steps!r:.40}.")

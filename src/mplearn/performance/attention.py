@@ -63,7 +63,9 @@ class _FusedAttention(torch.autograd.Function):
             else:
                 values, shape = None, attention_shape(query, key, value, mask, **options)
         # Laid out as the query is, so that joining the heads afterwards needs no copy.
-        out = _filled(torch.empty_like(query) if shape == query.shape else query.new_empty(shape), values)
+        out = _filled(
+            torch.empty_like(query) if shape == query.shape else query.new_empty(shape), values
+        )
         precision = torch.promote_types(query.dtype, torch.float32)
         log_sum_exp = out.new_empty(out.shape[:-1], dtype=precision)
         tensors = query, key, value, mask, out, log_sum_exp

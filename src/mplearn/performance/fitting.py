@@ -63,7 +63,7 @@ def _fix(used: Usage) -> str:
 
 
 def describe_fit(usage: Sequence[Usage], hardware: Hardware) -> str:
-    rank, used = max(enumerate(usage), key=lambda pair: pair[1]._fullest_gpu_bytes)
+    used = max(usage, key=lambda each: each._fullest_gpu_bytes)
     total, lines = used._fullest_gpu_bytes, []
     if peak := used.peak:
         alike = [each for each, other in enumerate(usage) if other._fullest_gpu_bytes == total]
@@ -108,6 +108,11 @@ def _shortcuts(usage: Sequence[Usage]) -> list[str]:
         )
     elif max(used._steps_taken for used in usage) == 1:
         lines.append("It took only 1 optimizer step. The second usually has a higher peak.")
+    if left := [r for r, used in enumerate(usage) if used._shortcuts and used._shortcuts.mirrors]:
+        lines.append(
+            f"From the first forward pass on, {format_ranks(left)} did not run. They are taken to "
+            f"do what rank {len(usage) - 1} does. --all-ranks runs them too."
+        )
     if reads := [*dict.fromkeys(line for each in taken for line in each.reads)]:
         lines.append(
             "These lines read placeholders. If those decide what the script does next, the peak "

@@ -72,6 +72,11 @@ class GpuMeter(Meter):
             for state in optimizer.state.values():
                 self.classify(state.values() if isinstance(state, dict) else (), "optimizer state")
 
+    @property
+    def gpu_bytes(self) -> int:
+        self._settle()
+        return sum(each.level.live for place, each in self._ledgers.items() if type(place) is int)
+
     def restart(self) -> None:
         for ledger in self._ledgers.values():
             ledger.restart()

@@ -27,8 +27,9 @@ class PeakLedger(Ledger):
 
     def classify(self, storage: UntypedStorage, part: str) -> None:
         """Of two parts, the earlier in `PARTS` holds."""
-        self.settle()
-        if block := self._blocks.get(id(storage)):
+        if self._dead:
+            self.settle()
+        if (block := self._blocks.get(id(storage))) and block.part != part:
             block.part = min(block.part, part, key=PARTS.index)
 
     def restart(self) -> None:

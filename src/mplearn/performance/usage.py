@@ -83,6 +83,7 @@ class Shortcuts:
     reads: dict[Location, None] = field(default_factory=dict)  # the lines that got placeholders
     files: dict[str, None] = field(default_factory=dict)  # those that were left as they were
     stopped_after: int | None = None  # this many optimizer steps
+    mirrors: int | None = None  # the rank that stood in for this one, from the first forward pass
 
 
 @dataclass(frozen=True, repr=False)

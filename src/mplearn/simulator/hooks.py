@@ -52,8 +52,7 @@ def rank_hooks(
         return rank.devices if rank else None
 
     def with_values() -> SimulatedRank | None:
-        rank = current()
-        return None if rank and rank.measuring and rank.measuring.values.are_dropped else rank
+        return rank if (rank := current()) and rank.has_values else None
 
     def on_cuda_mesh() -> None:
         if gpus := devices():

@@ -22,15 +22,17 @@ from mplearn.performance.gpu_meter import GpuMeter
 from mplearn.performance.usage import Shortcuts, Usage
 from mplearn.simulator import placeholders
 from mplearn.simulator.devices import Devices
-from mplearn.simulator.network import TookShortcut
+from mplearn.simulator.mirroring import ReadyToMirror, can_be_mirrored, meeting_of
+from mplearn.simulator.network import PendingCall, TookShortcut
 from mplearn.simulator.operations import TorchCall
 from mplearn.simulator.options import RunOptions
 from mplearn.simulator.spared_files import spared_files
 from mplearn.simulator.values import NeedsValues, Values
 from mplearn.torch_internals import function_modes, measured_paths
 from mplearn.torch_internals.observing import storages_of
-from mplearn.torch_internals.operators import Request
+from mplearn.torch_internals.operators import Request, in_backward
 from mplearn.torch_internals.patching import patched
+from mplearn.tracing.events import Event
 from mplearn.tracing.locations import nearest_line, owner_of
 from mplearn.tracing.output import LabelledOutput
 from mplearn.tracing.watches import Sighting
@@ -38,6 +40,7 @@ from mplearn.wording import paragraph
 
 # What all ranks' tensors may take before values are dropped. A process needs memory of its own too.
 _BUDGET_OF_THREADS, _BUDGET_OF_PROCESSES = 2e9, 1e9
+_MANY_MODULES = 1000  # on all ranks together. With fewer, every rank runs in seconds
 _WAY_OUT = "Run it at a smaller size, or keep all values with --values (values=True)."
 
 
@@ -48,17 +51,18 @@ class _Enough(SystemExit):
 class Measuring:
     """One rank's."""
 
-    def __init__(
-        self, devices: Devices, options: RunOptions, tell: Callable[[Sighting], None]
-    ) -> None:
-        self._rank, self._options, self._tell = devices.rank, options, tell
+    def __init__(self, devices: Devices, options: RunOptions, transport: Any) -> None:
+        self._rank, self._options, self._transport = devices.rank, options, transport
+        self._tell: Callable[[Sighting], None] = transport.tell
         self._total = _BUDGET_OF_PROCESSES if options.processes else _BUDGET_OF_THREADS
         budget = self._total / options.cluster.world_size if options.values is None else math.inf
         values = self.values = Values(budget, self._dropped, self._read)
         fused = options.hardware and options.hardware.fused_attention
         self.meter = GpuMeter(fused, lambda: not values.are_dropped)
         self.shortcuts = Shortcuts()
-        self.offloads = self.has_transfers = False
+        self.meter.on_forward = self._mirror_if_alike if options.mirroring else None
+        self.offloads = self._has_transfers = self._is_wrapped = False
+        self._is_symmetric = True
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._most_steps = self._depth = 0
         self._is_last_step = False
@@ -85,9 +89,13 @@ class Measuring:
         more = {"_steps_taken": self._most_steps, "_offloads": self.offloads}
         return replace(self.meter.usage(), _shortcuts=shortcuts, **more)  # type: ignore[arg-type]
 
-    def started(self, request: Request) -> list[Tensor] | None:
+    def started(self, event: Event, request: Request) -> list[Tensor] | None:
         """Returns what to send in place of the call's inputs, if it carries no values."""
-        self.has_transfers |= request.kind in ("send", "recv")
+        if self.shortcuts.mirrors is not None:  # in a `finally` block, say
+            raise _Enough
+        self._has_transfers |= event.is_transfer
+        self._is_wrapped |= event.by_torch
+        self._is_symmetric &= can_be_mirrored(event, self._options.cluster.world_size)
         self.meter.classify([*request.inputs, *request.outputs], "communication buffers")
         return self.values.to_send(request.inputs, request.outputs)
 
@@ -108,10 +116,22 @@ class Measuring:
             self.meter.is_stepping = False
             # The script may be about to end by itself. But a pipeline's stages would wait for one
             # another before their next forward pass, and so must stop here.
-            if self._is_last_step and (self.has_transfers or self.meter.on_forward):
+            if self._is_last_step and (self._has_transfers or self.meter.on_forward):
                 self._stop()
             elif self._is_last_step:
                 self.meter.on_forward = self._stop
+
+    def _mirror_if_alike(self) -> None:
+        self.meter.on_forward, size = None, self._options.cluster.world_size
+        is_slow = size > 3 and size * len(self.meter.modules) > _MANY_MODULES
+        if not (is_slow and self.values.are_dropped and self._is_wrapped and self._is_symmetric):
+            return
+        self._tell(ReadyToMirror(self._rank, self.meter.gpu_bytes))
+        self._transport.post(meeting := PendingCall(meeting_of(self._rank, size)))
+        self._transport.wait(meeting)
+        if 0 < self._rank < meeting.source:
+            self.shortcuts.mirrors = meeting.source
+            raise _Enough
 
     def _stop(self) -> None:
         self.shortcuts.stopped_after, self.meter.on_forward = self._most_steps, None
@@ -163,7 +183,7 @@ def measuring_hooks(
     @contextlib.contextmanager
     def backward() -> Iterator[None]:
         yield
-        if rank := current():
+        if (rank := current()) and not in_backward():  # one backward pass may run another
             rank.meter.classify_modules()
 
     def is_on_gpu(tensor: Any) -> bool:

@@ -14,6 +14,7 @@ from mplearn.simulator import delivery
 from mplearn.simulator.buffers import RACE
 from mplearn.simulator.call_streams import CallOnStream
 from mplearn.simulator.creation import GroupCreations
+from mplearn.simulator.mirroring import Mirror, ReadyToMirror
 from mplearn.simulator.options import RunOptions
 from mplearn.simulator.placement import GpuUse, shared_gpus
 from mplearn.tracing.agreement import check_agreement
@@ -75,11 +76,17 @@ class Network:
         self._options = options
         self._monitors = [watch.monitor(len(self.traces)) for watch in options.watches]
         self._has_stopped_ranks = False
+        self._mirror = Mirror(len(self.traces), options.mirroring)
         self._unmatched: dict[tuple[int, int], PendingCall] = {}
         self._order, self._stride_hazards = OrderCheck(as_asked=options.own_group), HazardLog()
 
     def post(self, call: PendingCall) -> list[PendingCall]:
         """Returns the calls that this one completes, with their results. Raises `MismatchError`."""
+        for copy in self._mirror.copies_of(call.event):
+            self._post(PendingCall(copy, call.payload))
+        return self._post(call)
+
+    def _post(self, call: PendingCall) -> list[PendingCall]:
         event = call.event
         is_traced = self._options.trace and event.kind != "new_group"
         if is_traced:
@@ -103,6 +110,10 @@ class Network:
                 member.result = result
         if event.is_transfer:
             calls[1].source = event.group.index(events[0].rank)
+        calls = [member for member in calls if member.event.rank not in self._mirror.ranks]
+        if self._mirror.starts_at(event):
+            for member in calls:
+                member.source = self._mirror.ranks.stop  # the rank that stands in
         for member in calls:
             member.matched = True
         return calls
@@ -111,6 +122,8 @@ class Network:
         if isinstance(sighting, TookShortcut):
             self._monitors.clear()  # they would judge by values that are not there
             self._has_stopped_ranks |= sighting.is_stopped
+        if isinstance(sighting, ReadyToMirror):
+            self._mirror.note(sighting)
         for monitor in self._monitors:
             monitor.seen(sighting)
 
@@ -147,9 +160,9 @@ class Network:
 
     def hazards(self, leftovers: Sequence[Leftovers]) -> Iterator[Hazard]:
         """Those that show only once every rank has returned."""
-        if self._has_stopped_ranks:  # their calls in flight are not the script's mistake
+        if self._has_stopped_ranks or self._mirror.ranks:  # they had no time to wait for calls
             leftovers = [left._replace(unwaited=[]) for left in leftovers]
-        elif stuck := [event for event in self.matcher.unmatched() if not event.is_transfer]:
+        if stuck := [event for event in self.matcher.unmatched() if not event.is_transfer]:
             oldest = {event.rank: event for event in reversed(stuck)}
             raise self.deadlock(list(oldest.values()), range(len(self.traces)))
         yield from shared_gpus([use for left in leftovers for use in left.gpus])
@@ -168,7 +181,7 @@ class Network:
                 yield Hazard.at(
                     event, "never_waited", message, fails_on, fix, () if is_race else GLOO
                 )
-        yield from self.creations.hazards()
+        yield from () if self._mirror.ranks else self.creations.hazards()
         for monitor in self._monitors:
             yield from monitor.hazards()
 

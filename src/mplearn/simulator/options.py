@@ -11,6 +11,7 @@ from mplearn.tracing.watchdog import Timeouts
 
 if TYPE_CHECKING:
     from mplearn.performance.hardware import Hardware
+    from mplearn.simulator.mirroring import MirroringAllowed
     from mplearn.tracing.watches import Watch
 
 
@@ -39,3 +40,4 @@ class RunOptions:
     values: bool | None = True  # whether a measured run computes them. None decides by their size
     steps: int = 0  # without values, a rank stops after so many optimizer steps. 0 is no limit
     scratch: str | None = None  # a folder for the files that a run without values writes
+    mirroring: MirroringAllowed | None = None  # without values, one rank may stand in for others

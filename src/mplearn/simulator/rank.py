@@ -79,8 +79,10 @@ class SimulatedRank:
         self.measuring: Measuring | None = None
         if self.devices and options.measure:
             self.devices.hardware = options.hardware
-            self.measuring = Measuring(self.devices, options, transport.tell)
-        self.meter = self.measuring.meter if self.measuring else Meter() if options.measure else None
+            self.measuring = Measuring(self.devices, options, transport)
+        self.meter = (
+            self.measuring.meter if self.measuring else Meter() if options.measure else None
+        )
         self.handles = HandleTable(self._wait_for, transport.poll, report)
         self.recorder = Recorder(number, on_simulated_gpu if cluster.gpus else None)
         self.address: str | None = None  # where the program last asked the ranks to meet
@@ -113,11 +115,15 @@ class SimulatedRank:
         measuring = self.measuring.running_program() if self.measuring else contextlib.nullcontext()
         with self.meter or contextlib.nullcontext(), kernels, measuring:
             yield
+        for watch in self.options.watches if self.has_values else ():
+            watch.returned(self)
+
+    @property
+    def has_values(self) -> bool:
+        return not (self.measuring and self.measuring.values.are_dropped)
 
     def usage(self) -> Usage | None:
         return source.usage() if (source := self.measuring or self.meter) else None
-        for watch in self.options.watches:
-            watch.returned(self)
 
     def start_default_group(self, store: dist.Store) -> None:
         cluster = self.options.cluster
@@ -139,7 +145,7 @@ class SimulatedRank:
             meeting = PendingCall(group.event)
             self.transport.post(meeting)
             self.transport.wait(meeting)
-            for watch in self.options.watches:
+            for watch in self.options.watches if self.has_values else ():
                 watch.waited(self, group.event)
 
     def tell(self, sighting: Sighting) -> None:
@@ -193,7 +199,7 @@ class SimulatedRank:
                 self.report(hazard)
         except MismatchError as error:
             self.transport.fail(error)
-        sent = self.measuring.started(request) if self.measuring else None
+        sent = self.measuring.started(event, request) if self.measuring else None
         sent = sent or [x.clone(memory_format=torch.contiguous_format) for x in request.inputs]
         write_counts = [write_count(tensor) for tensor in request.inputs]
         on_stream = self.observer.started(event, request)
@@ -205,7 +211,7 @@ class SimulatedRank:
         )
         call.on_stream = on_stream
         self._undelivered[event.index] = call
-        for watch in self.options.watches:
+        for watch in self.options.watches if self.has_values else ():
             watch.started(self, event, request.inputs)
         self.transport.post(call)
         return call
@@ -231,7 +237,7 @@ class SimulatedRank:
         event = call.event
         if self._undelivered.pop(event.index, None) is None:  # another thread has waited too
             return
-        for watch in self.options.watches:
+        for watch in self.options.watches if self.has_values else ():
             watch.waited(self, event)
         if not event.by_torch and any(map(_changed, call.inputs, call.sent, call.write_counts)):
             message = f"The buffer of this {event.call} was changed before its `wait()`."
@@ -240,7 +246,9 @@ class SimulatedRank:
         if self.meter:
             self.meter.waited(event)
         values = self.measuring and self.measuring.values
-        if call.result is not None and not (values and values.skips(call.result, call.inputs, call.outputs)):
+        if call.result is not None and not (
+            values and values.skips(call.result, call.inputs, call.outputs)
+        ):
             delivery.fill(call.outputs, call.result)
         self.observer.waited(event, call.outputs)
         call.inputs, call.outputs, call.sent, call.payload = [], [], [], []

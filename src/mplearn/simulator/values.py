@@ -36,7 +36,9 @@ class NeedsValues(RuntimeError):
 class Values:
     """One rank's. It keeps them until its tensors would take more than `budget` bytes."""
 
-    def __init__(self, budget: float, on_drop: Callable[[], None], read: Callable[..., Any]) -> None:
+    def __init__(
+        self, budget: float, on_drop: Callable[[], None], read: Callable[..., Any]
+    ) -> None:
         self.are_dropped = False
         self._budget, self._on_drop = budget, on_drop
         self.read = read  # carries out a call that would bring missing values into Python

@@ -26,7 +26,10 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
 def is_hollow(tensor: Tensor) -> bool:
-    return any(hasattr(storage, "mplearn_is_hollow") for storage in storages_of(tensor))
+    for storage in storages_of(tensor):  # noqa: SIM110 (every kernel asks, and `any` is slower)
+        if hasattr(storage, "mplearn_is_hollow"):
+            return True
+    return False
 
 
 def make_hollow(tensor: Tensor) -> None:

@@ -71,8 +71,14 @@ class _SameBuckets:
 def _fsdp_on_meta(fsdp: Any, on_offloading: Callable[[], None]) -> Any:
     modules = fsdp._fully_shard
     state_class, collectives = modules._fsdp_state.FSDPState, modules._fsdp_collectives
-    group_class, handle_class = modules._fsdp_param_group.FSDPParamGroup, fsdp._flat_param.FlatParamHandle
-    real_forward, real_validate = state_class._root_pre_forward, group_class._validate_no_meta_params
+    group_class, handle_class = (
+        modules._fsdp_param_group.FSDPParamGroup,
+        fsdp._flat_param.FlatParamHandle,
+    )
+    real_forward, real_validate = (
+        state_class._root_pre_forward,
+        group_class._validate_no_meta_params,
+    )
     real_handle, real_init = collectives._get_device_handle, handle_class.init_flat_param_attributes
     is_fed_meta = False
 
@@ -99,7 +105,11 @@ def _fsdp_on_meta(fsdp: Any, on_offloading: Callable[[], None]) -> Any:
         [
             (state_class, "_root_pre_forward", root_pre_forward),
             (group_class, "_validate_no_meta_params", validate),
-            (collectives, "_get_device_handle", lambda kind: real_handle(kind.replace("meta", "cpu"))),
+            (
+                collectives,
+                "_get_device_handle",
+                lambda kind: real_handle(kind.replace("meta", "cpu")),
+            ),
             (handle_class, "init_flat_param_attributes", init_attributes),
         ]
     )

@@ -120,7 +120,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def storages_of(tensor: Tensor) -> list[UntypedStorage]:
     """The memory behind a tensor. For a DTensor, that of its local shard."""
-    if type(tensor) is not Tensor and is_traceable_wrapper_subclass(tensor):
+    if type(tensor) not in (Tensor, nn.Parameter) and is_traceable_wrapper_subclass(tensor):
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         return [storage for part in tensors_in(parts) for storage in storages_of(part)]
     return [tensor.untyped_storage()] if torch._C._has_storage(tensor) else []
