@@ -27,7 +27,7 @@ _LARGE_FILE = 10**8
 _stat, _replace, _remove = os.stat, os.replace, os.remove
 
 
-class _Scratch:
+class _SparedFiles:
     """Each method takes the rank's shortcuts, the real function, then the call's own arguments."""
 
     def __init__(self, folder: str) -> None:
@@ -109,7 +109,7 @@ def _skip_dcp(taken: Shortcuts, real: Any, state_dict: Any, storage_writer: Any,
 
 @contextlib.contextmanager
 def spared_files(without_values: Callable[[], Shortcuts | None], folder: str) -> Iterator[None]:
-    scratch, real_load = _Scratch(folder), torch.load
+    scratch, real_load = _SparedFiles(folder), torch.load
 
     def replaced(*entries: tuple[Any, str, Any]) -> contextlib.AbstractContextManager[None]:
         def either(real: Any, instead: Any) -> Any:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from mplearn.torch_internals import hollow
-from mplearn.torch_internals.hollow import Form, Results, is_hollow, make_hollow
+from mplearn.torch_internals.hollow import TensorForm, Results, is_hollow, make_hollow
 from mplearn.torch_internals.kernels import Operator
 from mplearn.torch_internals.observing import storages_of, tensors_in
 
@@ -141,8 +141,8 @@ def _without_values(kernel: Any, op: Operator, args: Any, kwargs: Any, given: li
         returns = kernel._schema.returns
         results = Results(args[0] if len(returns) == 1 else tuple(changed) or None, [])
         results = results if returns else Results(None, [])
-    written: list[Form | Tensor] = [*results.new, *changed]
-    if type(results.out) is Form:  # which may be resized
+    written: list[TensorForm | Tensor] = [*results.new, *changed]
+    if type(results.out) is TensorForm:  # which may be resized
         written.append(results.out)
     if not reads_hollow and not any(map(_is_large, written)):
         return kernel(*args, **kwargs)
@@ -174,11 +174,11 @@ def _with_real_mask(kernel: Any, op: Operator, args: Any, kwargs: Any, error: Ex
     raise error
 
 
-def _is_large(tensor: Form | Tensor) -> bool:
+def _is_large(tensor: TensorForm | Tensor) -> bool:
     return math.prod(tensor.shape) > (
         _LARGE_FLOATS if tensor.dtype.is_floating_point else _LARGE_OTHERS
     )
 
 
-def _are_tiny(tensors: Sequence[Form | Tensor]) -> bool:
+def _are_tiny(tensors: Sequence[TensorForm | Tensor]) -> bool:
     return all(math.prod(tensor.shape) <= _TINY for tensor in tensors)

@@ -38,7 +38,7 @@ def make_hollow(tensor: Tensor) -> None:
         storage.mplearn_is_hollow = True  # type: ignore[attr-defined]
 
 
-class Form(NamedTuple):
+class TensorForm(NamedTuple):
     """A tensor without its memory."""
 
     shape: Sequence[int]
@@ -62,7 +62,7 @@ class Form(NamedTuple):
 def hollow_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     with unobserved():
         like = torch.empty(shape, dtype=dtype, device=_META)
-        return Form(shape, like.stride(), dtype, like.nbytes).hollow()
+        return TensorForm(shape, like.stride(), dtype, like.nbytes).hollow()
 
 
 def resize(storage: UntypedStorage, nbytes: int) -> None:
@@ -84,8 +84,8 @@ def _storage(nbytes: int) -> UntypedStorage:
 class Results(NamedTuple):
     """What an operator would return."""
 
-    out: Any  # with a `Form` in place of each tensor
-    new: list[Form]  # those that need memory of their own
+    out: Any  # with a `TensorForm` in place of each tensor
+    new: list[TensorForm]  # those that need memory of their own
 
     def hollow(self, given: list[Tensor], placeholder: int) -> Any:
         return _built(self.out, given, placeholder)
@@ -94,7 +94,7 @@ class Results(NamedTuple):
 def _built(item: Any, given: list[Tensor], placeholder: int) -> Any:
     if type(item) in (list, tuple):
         return type(item)(_built(each, given, placeholder) for each in item)
-    if type(item) is not Form:
+    if type(item) is not TensorForm:
         return item
     if item.shares is None:
         return item.hollow(placeholder)
@@ -129,7 +129,7 @@ class _Scalar(NamedTuple):
 
 def _described(values: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(
-        Form(value.shape, value.stride(), value.dtype)
+        TensorForm(value.shape, value.stride(), value.dtype)
         if isinstance(value, Tensor)
         else _described(value)
         if isinstance(value, list | tuple)
@@ -139,7 +139,7 @@ def _described(values: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _on_meta(value: Any) -> Any:
-    if type(value) is Form:
+    if type(value) is TensorForm:
         return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=_META)
     if type(value) is _Scalar:
         return _META if value.kind is torch.device else value.value
@@ -155,10 +155,10 @@ def _results(operator: Any, default_dtype: Any, args: Any, names: Any, values: A
     places = {id(tensor.untyped_storage()): place for place, tensor in enumerate(given)}
     forms = []
 
-    def form(tensor: Tensor) -> Form:
+    def form(tensor: Tensor) -> TensorForm:
         storage = tensor.untyped_storage()
         layout = storage.nbytes(), int(tensor.storage_offset()), places.get(id(storage))
-        forms.append(Form(tensor.shape, tensor.stride(), tensor.dtype, *layout))
+        forms.append(TensorForm(tensor.shape, tensor.stride(), tensor.dtype, *layout))
         return forms[-1]
 
     out = tree_map_only(Tensor, form, operator(*args, **kwargs))
