@@ -14,6 +14,7 @@ from . import training as training
 from . import viz as viz
 from .checking import Report as Report
 from .checking import compare as compare
+from .checking.verifying.command import verify as verify
 from .course import check as check
 from .course import hint as hint
 from .errors import CheckFailed as CheckFailed

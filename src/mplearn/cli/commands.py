@@ -19,6 +19,7 @@ from mplearn.cli import (
     run,
     schedule,
     train,
+    verify,
 )
 from mplearn.errors import Error, UsageError
 
@@ -31,6 +32,7 @@ app = typer.Typer(
 app.command()(learning.init)
 app.command(context_settings=learning.LAB_SETTINGS)(learning.lab)
 app.command(context_settings=run.SETTINGS)(run.run)
+app.command(context_settings=run.SETTINGS)(verify.verify)
 for command in (
     check.check,
     learning.progress,

@@ -1,0 +1,317 @@
+"""Record a script's optimizer steps on each rank, through torch's global hooks."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils._pytree import tree_leaves
+
+from mplearn.checking.verifying.records import Array, History, RunRecords, StepTaken, TensorStep
+from mplearn.torch_internals.operators import in_backward, unobserved
+from mplearn.tracing.recorder import calls_so_far
+from mplearn.tracing.watches import CurrentWitness, Watch, Witness
+
+_SETTINGS = ("lr", "weight_decay", "momentum", "betas[0]", "betas[1]", "eps")
+_NUMBERS = (int, float, Tensor)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+class Jitter(NamedTuple):
+    """Disturb each layer's output as rounding would, to see what rounding does to the run."""
+
+    epsilon: float  # the relative size, whose sign turns the disturbance round
+
+
+class Recording(Watch):
+    def __init__(self, steps: int, jitter: Jitter | None = None) -> None:
+        self._steps, self._jitter = steps, jitter
+        self.worlds: list[RunRecords] = []  # a script that spawns its ranks has several
+        self._recorders: dict[int, _StepRecorder] = {}
+
+    def __reduce__(self) -> Any:
+        return Recording, (self._steps, self._jitter)
+
+    def monitor(self, world_size: int) -> RunRecords:
+        self.worlds.append(RunRecords(world_size, self._steps))
+        return self.worlds[-1]
+
+    def returned(self, rank: Witness) -> None:
+        if recorder := self._recorders.pop(rank.number, None):
+            recorder.end_step(is_last=True)
+
+    def hooks(self, current: CurrentWitness) -> Iterator[contextlib.AbstractContextManager[Any]]:
+        recorders = self._recorders
+
+        def on_rank(method: Callable[..., Any]) -> Callable[..., Any]:
+            @torch.compiler.disable
+            def hook(*arguments: Any) -> Any:
+                if (rank := current()) is None:
+                    return None
+                if rank.number not in recorders:
+                    recorders[rank.number] = _StepRecorder(rank, self._jitter)
+                return method(recorders[rank.number], *arguments)
+
+            return hook
+
+        yield register_module_forward_pre_hook(on_rank(_StepRecorder.before_forward))
+        yield register_module_forward_hook(
+            on_rank(_StepRecorder.after_forward), with_kwargs=True, always_call=True
+        )
+        yield register_optimizer_step_pre_hook(on_rank(_StepRecorder.before_step))
+        yield register_optimizer_step_post_hook(on_rank(_StepRecorder.after_step))
+
+
+@dataclass
+class _Passes:
+    """The forward passes since the last optimizer step."""
+
+    modules: dict[nn.Module, None] = field(default_factory=dict)  # in the order of their first use
+    batches: list[Array] = field(default_factory=list)
+    model: nn.Module | None = None  # the first that was trained on data
+    epsilon: float = 0.0
+    random_module: nn.Module | None = None
+
+
+@dataclass
+class _OptimizerCall:
+    tensors: dict[Tensor, TensorStep] = field(default_factory=dict)
+    calls_before: int = 0
+    wraps_another: bool = False
+
+
+class _StepRecorder:
+    """A step lasts until an optimizer comes to a tensor for the second time.
+
+    So several optimizers share a step, and it ends only when the updates have been gathered.
+    """
+
+    def __init__(self, rank: Witness, jitter: Jitter | None) -> None:
+        self._rank, self._jitter = rank, jitter
+        self._noise = numpy.random.default_rng(0)
+        self._keys: dict[Tensor, int] = {}
+        self._names: dict[Tensor | nn.Module, list[str]] = {}
+        self._forwards: list[list[Tensor]] = []  # the RNG states at each open module's start
+        self._calls: list[_OptimizerCall] = []  # an optimizer may step another
+        self._number = 1
+        self._passes, self._trained = _Passes(), _Passes()
+        self._updated: set[Tensor] = set()
+        self._new: dict[int, History] = {}
+        self._tensors: dict[Tensor, TensorStep] = {}
+
+    def before_forward(self, module: nn.Module, args: Any) -> None:
+        self._forwards.append(self._rng_states())
+
+    def after_forward(self, module: nn.Module, args: Any, *rest: Any) -> None:
+        states, passes = self._forwards.pop() if self._forwards else [], self._passes
+        if len(rest) < 2:  # the module has raised
+            return
+        kwargs, output = rest
+        results = [each for each in tree_leaves(output) if isinstance(each, Tensor)]
+        passes.modules[module] = None
+        with unobserved():
+            floats = [_local(each) for each in results if each.is_floating_point()]
+            passes.epsilon = max([passes.epsilon, *(torch.finfo(x.dtype).eps for x in floats)])
+            if self._jitter and floats and next(module.parameters(recurse=False), None) is not None:
+                self._disturb(floats[0], self._jitter.epsilon)
+        has_drawn = not all(map(numpy.array_equal, states, self._rng_states()))
+        if has_drawn and module.training and passes.random_module is None:
+            passes.random_module = module
+        if not self._forwards and not in_backward():
+            self._note_batch(module, tree_leaves((args, kwargs)), results)
+
+    def before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = _OptimizerCall()
+        is_outermost = not self._calls
+        if not is_outermost:
+            self._calls[-1].wraps_another = True
+        self._calls.append(call)
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            return self._read_gradients(optimizer, call, is_outermost)
+
+        def then_read() -> Any:
+            loss = closure()
+            if not call.tensors:
+                self._read_gradients(optimizer, call, is_outermost)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], then_read, *args[2:]), kwargs
+        return args, kwargs | {"closure": then_read}
+
+    def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        call = self._calls.pop()
+        if not call.wraps_another:  # the innermost gets the finished gradients
+            for tensor, step in call.tensors.items():
+                step.stepped, step.communicates = _copy(tensor), calls_so_far() > call.calls_before
+            self._tensors |= call.tensors
+
+    def _note_batch(self, module: nn.Module, inputs: list[Any], results: list[Tensor]) -> None:
+        passes = self._passes
+        data = next((x for x in inputs if isinstance(x, Tensor) and x.dim()), None)
+        if data is None or data.requires_grad or (batch := _copy(data)) is None:
+            return
+        is_noted = False
+
+        def on_backward(gradient: Tensor) -> None:  # which a validation batch never gets
+            nonlocal is_noted
+            if not is_noted and passes.model in (None, module):
+                passes.model, is_noted = module, True
+                passes.batches.append(batch)
+
+        for result in results:
+            if result.grad_fn:
+                result.register_hook(on_backward)
+
+    def _read_gradients(self, optimizer: Any, call: _OptimizerCall, is_outermost: bool) -> None:
+        if getattr(optimizer, "found_inf", 0):  # GradScaler lets a fused optimizer skip the step
+            return
+        tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        if is_outermost and not self._updated.isdisjoint(tensors):
+            self.end_step()
+        self._updated.update(tensors)
+        self._take_passes()
+        self._introduce(tensors)
+        scale = getattr(optimizer, "grad_scale", None)
+        for group in optimizer.param_groups:
+            named = group | {f"betas[{i}]": beta for i, beta in enumerate(group.get("betas") or ())}
+            settings = {n: float(named[n]) for n in _SETTINGS if isinstance(named.get(n), _NUMBERS)}
+            for tensor in filter(self._keys.__contains__, group["params"]):
+                gradient = None if tensor.grad is None else _copy(tensor.grad)
+                if gradient is not None and scale is not None:
+                    gradient = gradient / float(scale)
+                call.tensors[tensor] = TensorStep(gradient, settings=settings)
+        call.calls_before = calls_so_far()
+
+    def _take_passes(self) -> None:
+        new, trained = self._passes, self._trained
+        self._passes = _Passes()
+        trained.modules |= new.modules
+        trained.batches += new.batches
+        trained.model = new.model if trained.model is None else trained.model
+        trained.epsilon = max(trained.epsilon, new.epsilon)
+        trained.random_module = (
+            new.random_module if trained.random_module is None else trained.random_module
+        )
+
+    def _introduce(self, optimized: list[Tensor]) -> None:
+        if self._number > 1 and all(tensor in self._keys for tensor in optimized):
+            return
+        used = {tensor: order for order, tensor in enumerate(_parameters(self._trained.modules))}
+        # Later on, a parameter that is new to forward may be a gathered copy, with no start.
+        fresh = [
+            t for t in (*optimized, *(used if self._number == 1 else ())) if t not in self._keys
+        ]
+        if (
+            fresh
+            and not self._names.keys() >= set(filter(used.__contains__, fresh))
+            or not self._keys
+        ):
+            self._names |= _names_of({*optimized, *used})
+        for tensor in dict.fromkeys(fresh):
+            if (start := _copy(tensor)) is not None and start.size:
+                names, epsilon = self._names.get(tensor, []), torch.finfo(tensor.dtype).eps
+                key = self._keys[tensor] = len(self._keys)
+                order = used.get(tensor, len(used) + key)
+                self._new[key] = History(
+                    self._rank.number, names, start, epsilon, tensor in used, order=order
+                )
+
+    def end_step(self, is_last: bool = False) -> None:
+        if not self._tensors:
+            return
+        used = [] if is_last else _parameters(self._passes.modules)
+        for tensor in filter(self._keys.__contains__, dict.fromkeys([*self._tensors, *used])):
+            step = self._tensors.setdefault(tensor, TensorStep())
+            step.settled = _copy(tensor)
+            if step.settled is None or numpy.array_equal(step.settled, step.stepped):  # type: ignore[arg-type]
+                step.settled = step.stepped
+        passes = self._trained
+        norms = (m for m in passes.modules if isinstance(m, _BATCH_NORMS) and m.training)
+        taken = StepTaken(
+            self._rank.number,
+            self._number,
+            is_last,
+            self._new,
+            {self._keys[tensor]: step for tensor, step in self._tensors.items()},
+            passes.batches,
+            len(list(passes.model.parameters())) if passes.model is not None else 0,
+            passes.epsilon,
+            self._describe(passes.random_module),
+            self._describe(next(norms, None)),
+        )
+        self._number += 1
+        self._trained, self._updated, self._new, self._tensors = _Passes(), set(), {}, {}
+        self._rank.tell(taken)
+
+    def _describe(self, module: nn.Module | None) -> str | None:
+        if module is None:
+            return None
+        name, kind = self._names.get(module, [""])[0], type(module).__name__
+        return f"`{name}` ({kind})" if name else kind
+
+    def _rng_states(self) -> list[Tensor]:
+        devices = getattr(self._rank, "devices", None)
+        with unobserved():
+            return [torch.get_rng_state(), *(devices.rng.save()[1].values() if devices else ())]
+
+    def _disturb(self, tensor: Tensor, size: float) -> None:
+        noise = torch.from_numpy(numpy.asarray(self._noise.uniform(-1, 1, tensor.shape)))
+        with contextlib.suppress(RuntimeError):  # an expanded tensor cannot be written to
+            tensor.data.copy_(tensor.double() * (1 + size * noise))
+
+
+def _parameters(modules: dict[nn.Module, None]) -> list[Tensor]:
+    found = (p for module in modules for p in module.parameters())
+    return [p for p in dict.fromkeys(found) if p.is_floating_point()]
+
+
+def _names_of(tensors: set[Tensor]) -> dict[Tensor | nn.Module, list[str]]:
+    """Each is named from the largest module that has it, which need never have been called."""
+    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+    modules = [module for module in modules if "_modules" in vars(module)]
+    children = {child for module in modules for child in module.children()}
+    names: dict[Tensor | nn.Module, list[str]] = {}
+    roots = [m for m in modules if m not in children and not tensors.isdisjoint(m.parameters())]
+    for root in sorted(roots, key=lambda module: len(list(module.parameters()))):
+        while type(root).__name__ in _WRAPPERS:
+            root = next(root.children(), None) or nn.Identity()
+        found: dict[Tensor | nn.Module, list[str]] = {}
+        for name, each in (*root.named_parameters(remove_duplicate=False), *root.named_modules()):
+            parts = [part for part in name.split(".") if part not in _WRAPPED]
+            found.setdefault(each, []).append(".".join(parts))
+        names |= found
+    return names
+
+
+_WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
+_WRAPPED = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _copy(tensor: Tensor) -> Array | None:
+    """None if it has no values: FSDP frees a parameter's memory, and keeps its shape."""
+    with unobserved():
+        tensor = _local(tensor)
+        tensor = getattr(tensor, "elem", tensor).detach()  # of a collective that is not waited for
+        tensor = tensor.to_dense() if tensor.is_sparse else tensor
+        if tensor.is_meta or (tensor.numel() and not tensor.untyped_storage().size()):
+            return None
+        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
+        return (tensor.float() if is_narrow else tensor).numpy().copy()
