@@ -129,9 +129,12 @@ def _factors(comparisons: Sequence[Comparison]) -> dict[int, float]:
                 and c.close(claim.values / factor, expected)
             ):
                 fits.setdefault(claim.rank, []).append(factor)
-    factors = {rank: statistics.median_low(fits[rank]) for rank in sorted(fits)}
-    is_off = any(abs(factor - 1) > comparisons[0].tolerance for factor in factors.values())
-    return factors if is_off else {}
+    # Clipping spares no gradient, so one that is right rules it out on that rank.
+    is_right = {
+        rank: min(abs(f - 1) for f in fits[rank]) <= comparisons[0].tolerance for rank in fits
+    }
+    factors = {r: 1.0 if is_right[r] else statistics.median_low(fits[r]) for r in sorted(fits)}
+    return {} if all(is_right.values()) else factors
 
 
 def _divided(c: Comparison, factors: dict[int, float]) -> Comparison:
@@ -158,9 +161,7 @@ def _common_factor(
         ):
             advice = f"Each rank clips by the norm of its own gradients. {_GLOBAL_NORM}"
             return Explanation("clip_local_norm", said, advice, "scaled_gradient")
-    elif (factor := next(iter(factors.values()))) in factors.values() and _is_whole(
-        max(factor, 1 / factor)
-    ):
+    elif all(_is_whole(max(factor, 1 / factor)) for factor in factors.values()):
         return None
     advice = (
         "Look for a loss that is divided by the wrong count, or for clipping by the wrong norm. "

@@ -47,6 +47,8 @@ class Atlas:
 
         An element is left out unless its place is sure.
         """
+        if not self._tensors:
+            return []
         flat = values.flatten()
         places = torch.full(flat.shape, -1)
         for order, by_columns in itertools.product(_orders(values), (False, True)):
