@@ -31,7 +31,7 @@ def holders_of_causes(node):
             return [v for name, v in zip(names, values) if getattr(name, "id", "") == "cause"]
         case ast.arguments(args=[*_, ast.arg("cause")], defaults=[*_, default]):
             return [default]
-        case ast.Call(ast.Name("Explanation"), [cause, *_]):
+        case ast.Call(ast.Name("Explanation" | "not_comparable"), [cause, *_]):
             return [cause]
         case ast.Call(ast.Name("partial"), [ast.Name("Explanation"), cause, *_]):
             return [cause]

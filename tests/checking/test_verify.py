@@ -58,7 +58,7 @@ def slow(*case):
 def test_a_sound_script_passes(command):
     verdict = verify(command)
     assert verdict, verdict
-    assert verdict.steps >= 2 and verdict.parameters >= 1
+    assert verdict.steps >= 2 and verdict.parameters > 2500
     assert all("16 bits" in note for note in verdict.notes)
 
 
@@ -180,7 +180,11 @@ def test_the_command_prints_only_json_for_ranks_that_are_processes(cli, tmp_path
     (finding,) = verdict["findings"]
     assert (done.returncode, verdict["passed"]) == (1, False)
     assert set(finding) == {"kind", "cause", "step", "parameter", "ranks", "message"}
-    assert (finding["kind"], finding["step"], finding["ranks"]) == ("scaled_gradient", 1, [0, 1])
+    assert (finding["cause"], finding["step"], finding["ranks"]) == (
+        "sum_instead_of_mean",
+        1,
+        [0, 1],
+    )
 
 
 @settings(max_examples=40)

@@ -14,7 +14,10 @@ from mplearn.tracing.locations import UNKNOWN, Location, is_installed, is_machin
 
 _TESTS = {"exists", "isdir", "isfile", "is_dir", "is_file", "lexists"}
 _ACTS = {
-    **{"mkdir": "mkdir", "makedirs": "makedirs", "rename": "move", "move": "move"},
+    "mkdir": "mkdir",
+    "makedirs": "makedirs",
+    "rename": "move",
+    "move": "move",
     **dict.fromkeys(("remove", "unlink", "rmtree", "rmdir"), "delete"),
 }
 _TOLERANCES = ("exist_ok", "missing_ok", "ignore_errors")

@@ -12,6 +12,7 @@ from typing import Any
 
 from mplearn.checking.report import Finding
 from mplearn.checking.verifying.judge import RunJudge
+from mplearn.checking.verifying.pairing import Pairing
 from mplearn.checking.verifying.recording import Jitter, Recording
 from mplearn.checking.verifying.records import Enough, RunRecords
 from mplearn.checking.verifying.rounding import Rounding
@@ -71,7 +72,8 @@ def verify(
         if obstacle := _obstacle(expected, run):
             return replace(verdict, findings=[obstacle])
         rounding = Rounding(expected, max(expected.epsilon, run.epsilon), on_one_rank)
-        judge = RunJudge(expected, run, rounding)
+        pairing = Pairing(expected, run, rounding.tolerance)
+        judge = RunJudge(pairing, rounding)
         findings = judge.findings()
     except _FAILURES as error:
         advice = (
@@ -84,9 +86,8 @@ def verify(
         notes.append(
             f"The script was stopped after {count(limit, 'step')}. --steps sets that number."
         )
-    return Verification(
-        verdict.script, len(run.steps), findings, judge.right_steps, len(judge.trained), notes
-    )
+    size = sum(history.start.size for history in pairing.trained)
+    return Verification(verdict.script, len(run.steps), findings, judge.right_steps, size, notes)
 
 
 def _record(

@@ -30,8 +30,10 @@ class _Degree(NamedTuple):
     is_averaged: bool  # the loss is the mean over these ranks
 
 
-def explain_gradients(comparisons: Sequence[Comparison], replicas: int) -> list[Finding | None]:
-    """One for each. `replicas` is the number of different batches that the ranks read."""
+def explain_gradients(
+    comparisons: Sequence[Comparison], replicas: int | None
+) -> list[Finding | None]:
+    """One for each. `replicas` is the number of different batches that the ranks read, if known."""
     degrees = _degrees(comparisons, replicas)
     findings = [_explain(comparison, degrees) for comparison in comparisons]
     factors = _factors(comparisons)
@@ -55,13 +57,15 @@ def explain_gradients(comparisons: Sequence[Comparison], replicas: int) -> list[
     return [finding and explanation.instead_of(finding) for finding in findings]
 
 
-def _degrees(comparisons: Sequence[Comparison], replicas: int) -> list[_Degree]:
-    ranks, is_data_parallel = comparisons[0].ranks, replicas > 1
+def _degrees(comparisons: Sequence[Comparison], replicas: int | None) -> list[_Degree]:
+    # A wrong mean over the replicas spoils every gradient. An extra all-reduce spares the last layer's.
+    ranks, are_all_wrong = comparisons[0].ranks, all(c.wrong for c in comparisons)
+    if replicas is None:
+        return [_Degree(ranks, "the number of ranks", are_all_wrong)]
     within = _Degree(ranks // replicas, "the number of ranks that share a batch", False)
     across = _Degree(replicas, "the number of data-parallel replicas", True)
-    # A wrong mean over the replicas spoils every gradient. An extra all-reduce spares the last layer's.
-    axes = [across, within] if all(c.wrong for c in comparisons) else [within, across]
-    everyone = _Degree(ranks, "the number of ranks", is_data_parallel)
+    axes = [across, within] if are_all_wrong else [within, across]
+    everyone = _Degree(ranks, "the number of ranks", replicas > 1)
     return [everyone, *(axis for axis in axes if 1 < axis.size < ranks)]
 
 

@@ -215,10 +215,8 @@ class _StepRecorder:
             t for t in (*optimized, *(used if self._number == 1 else ())) if t not in self._keys
         ]
         if (
-            fresh
-            and not self._names.keys() >= set(filter(used.__contains__, fresh))
-            or not self._keys
-        ):
+            fresh and not self._names.keys() >= set(filter(used.__contains__, fresh))
+        ) or not self._keys:
             self._names |= _names_of({*optimized, *used})
         for tensor in dict.fromkeys(fresh):
             if (start := _copy(tensor)) is not None and start.size:
@@ -226,7 +224,13 @@ class _StepRecorder:
                 key = self._keys[tensor] = len(self._keys)
                 order = used.get(tensor, len(used) + key)
                 self._new[key] = History(
-                    self._rank.number, names, start, epsilon, tensor in used, order=order
+                    self._rank.number,
+                    names,
+                    start,
+                    epsilon,
+                    tensor in used,
+                    order=order,
+                    position=key,
                 )
 
     def end_step(self, is_last: bool = False) -> None:

@@ -48,11 +48,12 @@ class History:
     is_used: bool = False
     is_optimized: bool = False
     order: int = 0  # in which forward first uses it
+    position: int = 0  # among the tensors that the rank's optimizers have
     steps: dict[int, TensorStep] = field(default_factory=dict)  # by number, from 1
 
     @property
     def name(self) -> str:
-        return self.names[0] if self.names else f"the optimizer's tensor {list(self.start.shape)}"
+        return self.names[0] if self.names else f"optimizer_params[{self.position}]"
 
     @cached_property
     def values(self) -> Tensor:

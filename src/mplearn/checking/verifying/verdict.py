@@ -43,7 +43,7 @@ class Verification:
         StepFinding
     ]  # of the first step that differs. The one nearest the cause is first
     steps: int = 0  # how many were right
-    parameters: int = 0  # how many of the reference's tensors were compared
+    parameters: int = 0  # how many elements the reference trains
     notes: list[str] = field(default_factory=list)  # what a pass does not show
 
     @property

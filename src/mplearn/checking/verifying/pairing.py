@@ -1,0 +1,67 @@
+"""The two runs side by side: what the ranks have of each of the reference's tensors, and of its data."""
+
+import torch
+from torch import Tensor
+
+from mplearn.checking.judging.ownership import Claim
+from mplearn.checking.verifying.batches import Batches
+from mplearn.checking.verifying.locating import Atlas
+from mplearn.checking.verifying.placing import Holding, Placements
+from mplearn.checking.verifying.records import History, RunRecords
+
+
+class Pairing:
+    def __init__(self, reference: RunRecords, run: RunRecords, tolerance: float) -> None:
+        self.reference, self.run, self.size = reference, run, len(run.steps)
+        self.length = min(reference.length, run.length)
+        wholes, held = reference.histories, run.histories
+        # In the order of backward, in which a wrong gradient spoils only those that follow it.
+        self.trained = sorted((h for h in wholes if h.is_optimized), key=lambda h: -h.order)
+        self.used = [history for history in wholes if history.is_used]
+        fit = self.length, max(10 * tolerance, 0.01)
+        self.optimized = Placements(self.trained, [h for h in held if h.is_optimized], *fit)
+        self.copies = Placements(self.used, [h for h in held if not h.is_optimized], *fit)
+        self.holdings = {whole: self._learning(whole) for whole in self.trained}
+
+    def idle_copies(self, whole: History) -> list[Holding]:
+        """Those that forward may use, though no optimizer gives them a gradient."""
+        held = self.optimized.holdings[whole]
+        unmoved = [each for each in held if each.history.is_used and not each.history.learns]
+        return [*self.copies.holdings[whole], *unmoved]
+
+    def batches(self, step: int) -> Batches | None:
+        """What a later pipeline stage gets is no data. It has a smaller model, with another start."""
+        first = min(self.used or self.trained, key=lambda whole: whole.order)
+        holdings = [*self.optimized.holdings[first], *self.copies.holdings[first]]
+        expected, at_start = self.reference.at(step)[0], {h.history.rank for h in holdings}
+        readers = [
+            taken
+            for taken in self.run.at(step)
+            if taken.rank in at_start or taken.model_size == expected.model_size
+        ]
+        return Batches.of(expected, readers)
+
+    def name(self, whole: History, wrong: Claim, expected: Tensor) -> str:
+        """On one rank too the optimizer may have a flat buffer. Name the parameter that is in it."""
+        if whole.names:
+            return whole.name
+        worst = wrong.where[(wrong.values - expected[wrong.where]).abs().nan_to_num(1e30).argmax()]
+        places = Atlas([history.values for history in self.used]).elements(whole.values)
+        if not places:
+            return whole.name
+        return self.used[min(places, key=lambda place: (place.mine - worst).abs().min()).owner].name
+
+    def _learning(self, whole: History) -> list[Holding]:
+        """A rank may keep a part that it never uses, such as another stage's layers.
+
+        So one that gets no gradient counts only where no other does.
+        """
+        held = self.optimized.holdings[whole]
+        active = [holding for holding in held if holding.history.learns]
+        idle = [holding for holding in held if not holding.history.learns]
+        if not any(history.learns for history in self.optimized.unplaced):
+            idle += self.copies.holdings[whole]
+        covered = torch.zeros(whole.start.size, dtype=torch.bool)
+        for holding in active:
+            covered[holding.where] = True
+        return active + [holding for holding in idle if not covered[holding.where].any()]
