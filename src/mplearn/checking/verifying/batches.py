@@ -15,13 +15,13 @@ _SAME_DATA = (
 
 
 @dataclass
-class Batches:
+class GlobalBatch:
     whole: list[bytes]  # the reference's samples
     shards: dict[frozenset[bytes], list[int]]  # the ranks that read each distinct batch
     samples: int  # in those batches together
 
     @classmethod
-    def of(cls, reference: StepTaken, ranks: Sequence[StepTaken]) -> "Batches | None":
+    def of(cls, reference: StepTaken, ranks: Sequence[StepTaken]) -> "GlobalBatch | None":
         """None unless their samples can be compared: CP shards each, and padding changes them."""
         readers = [step for step in ranks if step.batches]
         arrays = [batch for step in (reference, *readers) for batch in step.batches]

@@ -3,7 +3,7 @@
 from mplearn.checking.judging.tensor_diff import Comparison
 from mplearn.checking.report import UNKNOWN, Explanation, Finding
 from mplearn.checking.verifying.pairing import Pairing
-from mplearn.checking.verifying.records import History
+from mplearn.checking.verifying.records import TensorHistory
 from mplearn.checking.verifying.verdict import StepFinding, not_comparable
 from mplearn.wording import format_list
 
@@ -27,7 +27,7 @@ def earlier_cause(pairing: Pairing, step: int, lead: Finding) -> list[StepFindin
 
 
 def in_context(
-    pairing: Pairing, step: int, whole: History, finding: Finding, c: Comparison
+    pairing: Pairing, step: int, whole: TensorHistory, finding: Finding, c: Comparison
 ) -> Explanation | None:
     if finding.cause == "detached_graph" and pairing.copies.holdings[whole]:
         advice = (

@@ -13,7 +13,7 @@ from typing import Any
 from mplearn.checking.report import Finding
 from mplearn.checking.verifying.judge import RunJudge
 from mplearn.checking.verifying.pairing import Pairing
-from mplearn.checking.verifying.recording import Jitter, Recording
+from mplearn.checking.verifying.recording import Jitter, StepRecording
 from mplearn.checking.verifying.records import Enough, RunRecords
 from mplearn.checking.verifying.rounding import Rounding
 from mplearn.checking.verifying.verdict import StepFinding, Verification, not_comparable
@@ -60,11 +60,11 @@ def verify(
 
     def on_one_rank(jitter: Jitter | None = None) -> RunRecords:
         arguments = args if reference is None else reference
-        return _record(script, 1, arguments, Recording(limit, jitter), **options)
+        return _record(script, 1, arguments, StepRecording(limit, jitter), **options)
 
     verdict = Verification(os.fspath(script), world_size, [])
     try:
-        run = _record(script, world_size, args, Recording(limit), nodes=nodes, **options)
+        run = _record(script, world_size, args, StepRecording(limit), nodes=nodes, **options)
     except _FAILURES as error:
         return replace(verdict, findings=[StepFinding.of(Finding.of_error(error))])
     try:
@@ -94,7 +94,7 @@ def _record(
     script: str | os.PathLike[str],
     ranks: int,
     args: Sequence[object],
-    recording: Recording,
+    recording: StepRecording,
     **options: Any,
 ) -> RunRecords:
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:

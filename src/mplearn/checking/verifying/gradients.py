@@ -108,7 +108,8 @@ def _where_to_look(c: Comparison, is_data_parallel: bool) -> str:
     if c.disagree:
         return (
             "It should be the same on every rank that has it, and is not. Look for an all-reduce that "
-            "is missing or is on the wrong group, and for ranks of one replica that read different data."
+            "is missing or is on the wrong group, and for ranks of one replica that read "
+            "different data."
         )
     labels = (
         "the labels, and how the ranks' losses are weighted: a mean of their means is wrong if they "

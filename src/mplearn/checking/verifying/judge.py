@@ -15,7 +15,7 @@ from mplearn.checking.verifying.circumstances import earlier_cause, in_context
 from mplearn.checking.verifying.gradients import explain_gradients
 from mplearn.checking.verifying.pairing import Pairing
 from mplearn.checking.verifying.placing import Holding
-from mplearn.checking.verifying.records import History
+from mplearn.checking.verifying.records import TensorHistory
 from mplearn.checking.verifying.rounding import Rounding
 from mplearn.checking.verifying.verdict import StepFinding, not_comparable
 from mplearn.checking.verifying.weights import WeightStep, other_settings
@@ -88,7 +88,7 @@ class RunJudge:
         self.notes.append(f"From step {step} on, nothing was compared: {said} {_STEADIER}")
         return []
 
-    def _gradients(self, step: int) -> list[tuple[History, Finding, Comparison]]:
+    def _gradients(self, step: int) -> list[tuple[TensorHistory, Finding, Comparison]]:
         wholes = [whole for whole in self._trained if step in whole.steps]
         nearby = max(largest(whole.gradient(step)) for whole in wholes) if wholes else 0.0
         compared = {}
@@ -127,7 +127,7 @@ class RunJudge:
         ]
 
     def _beyond_rounding(
-        self, step: int, gradients: Sequence[tuple[History, Finding, Comparison]]
+        self, step: int, gradients: Sequence[tuple[TensorHistory, Finding, Comparison]]
     ) -> Iterator[StepFinding]:
         read = methodcaller("gradient", step)
         real = [
@@ -153,7 +153,9 @@ class RunJudge:
             name = self._pairing.name(whole, comparison.wrong[0], comparison.flat)
             yield StepFinding.of(replace(finding, tensor=f"{name}.grad"), step, name)
 
-    def _weight_step(self, whole: History, step: int, holdings: Sequence[Holding]) -> WeightStep:
+    def _weight_step(
+        self, whole: TensorHistory, step: int, holdings: Sequence[Holding]
+    ) -> WeightStep:
         is_last = any(taken.is_last for taken in (*self._run.at(step), *self._reference.at(step)))
         return WeightStep(whole, holdings, step, self._rounding.tolerance, self._nearby, is_last)
 

@@ -18,7 +18,7 @@ _RUN = 6  # so many values in a row do not repeat by chance, even in 16 bits
 _MOST_BLOCKS = 256
 
 
-class Place(NamedTuple):
+class ShardPlace(NamedTuple):
     """Some elements of a rank's tensor, and those of one reference tensor that they stand for."""
 
     owner: int
@@ -31,18 +31,18 @@ class Atlas:
         self._tensors = tensors
         self._indices: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
 
-    def blocks(self, values: Tensor) -> list[Place]:
+    def blocks(self, values: Tensor) -> list[ShardPlace]:
         """Every block of a reference tensor that equals `values`. Most shards are one."""
         mine, found = torch.arange(values.numel()), []
         for owner, whole in enumerate(self._tensors):
             for shaped in [whole] if whole.dim() == values.dim() else []:
-                found += [Place(owner, mine, where) for where in _blocks(shaped, values)]
+                found += [ShardPlace(owner, mine, where) for where in _blocks(shaped, values)]
             if whole.dim() != values.dim() and values.squeeze().dim() <= 1:
                 where_flat = _blocks(whole.flatten(), values.flatten())
-                found += [Place(owner, mine, where) for where in where_flat]
+                found += [ShardPlace(owner, mine, where) for where in where_flat]
         return found
 
-    def elements(self, values: Tensor) -> list[Place]:
+    def elements(self, values: Tensor) -> list[ShardPlace]:
         """For a shard that is fused, transposed, padded or part of a flat buffer.
 
         An element is left out unless its place is sure.
@@ -60,7 +60,7 @@ class Atlas:
             places[order] = self._filled(flat[order], places[order])
         owners = self._owner_of(places)
         return [
-            Place(owner, mine, places[mine] - self._starts[owner])
+            ShardPlace(owner, mine, places[mine] - self._starts[owner])
             for owner in owners[places >= 0].unique().tolist()
             for mine in [(owners == owner).nonzero().flatten()]
         ]

@@ -1,13 +1,13 @@
-"""The two runs side by side: what the ranks have of each of the reference's tensors, and of its data."""
+"""The two runs side by side: what the ranks have of the reference's tensors and data."""
 
 import torch
 from torch import Tensor
 
 from mplearn.checking.judging.ownership import Claim
-from mplearn.checking.verifying.batches import Batches
+from mplearn.checking.verifying.batches import GlobalBatch
 from mplearn.checking.verifying.locating import Atlas
 from mplearn.checking.verifying.placing import Holding, Placements
-from mplearn.checking.verifying.records import History, RunRecords
+from mplearn.checking.verifying.records import RunRecords, TensorHistory
 
 
 class Pairing:
@@ -23,13 +23,13 @@ class Pairing:
         self.copies = Placements(self.used, [h for h in held if not h.is_optimized], *fit)
         self.holdings = {whole: self._learning(whole) for whole in self.trained}
 
-    def idle_copies(self, whole: History) -> list[Holding]:
+    def idle_copies(self, whole: TensorHistory) -> list[Holding]:
         """Those that forward may use, though no optimizer gives them a gradient."""
         held = self.optimized.holdings[whole]
         unmoved = [each for each in held if each.history.is_used and not each.history.learns]
         return [*self.copies.holdings[whole], *unmoved]
 
-    def batches(self, step: int) -> Batches | None:
+    def batches(self, step: int) -> GlobalBatch | None:
         """What a later pipeline stage gets is no data. It has a smaller model, with another start."""
         first = min(self.used or self.trained, key=lambda whole: whole.order)
         holdings = [*self.optimized.holdings[first], *self.copies.holdings[first]]
@@ -39,9 +39,9 @@ class Pairing:
             for taken in self.run.at(step)
             if taken.rank in at_start or taken.model_size == expected.model_size
         ]
-        return Batches.of(expected, readers)
+        return GlobalBatch.of(expected, readers)
 
-    def name(self, whole: History, wrong: Claim, expected: Tensor) -> str:
+    def name(self, whole: TensorHistory, wrong: Claim, expected: Tensor) -> str:
         """On one rank too the optimizer may have a flat buffer. Name the parameter that is in it."""
         if whole.names:
             return whole.name
@@ -51,7 +51,7 @@ class Pairing:
             return whole.name
         return self.used[min(places, key=lambda place: (place.mine - worst).abs().min()).owner].name
 
-    def _learning(self, whole: History) -> list[Holding]:
+    def _learning(self, whole: TensorHistory) -> list[Holding]:
         """A rank may keep a part that it never uses, such as another stage's layers.
 
         So one that gets no gradient counts only where no other does.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mplearn.checking.verifying.locating import Atlas, Place, is_constant
-from mplearn.checking.verifying.records import History
+from mplearn.checking.verifying.locating import Atlas, ShardPlace, is_constant
+from mplearn.checking.verifying.records import TensorHistory
 
 _EXACT = 1e-5
 _ALIKE = 0.5  # the cosine from which a wrong gradient still shows whose it is
@@ -21,7 +21,7 @@ _ALIKE = 0.5  # the cosine from which a wrong gradient still shows whose it is
 class Holding(NamedTuple):
     """The part of a rank's tensor that lies in one tensor of the reference."""
 
-    history: History
+    history: TensorHistory
     mine: Tensor
     where: Tensor
 
@@ -30,20 +30,26 @@ class Placements:
     """By first values. Where several places have those, by how the tensor trains, and then by name."""
 
     def __init__(
-        self, reference: Sequence[History], held: Sequence[History], steps: int, tolerance: float
+        self,
+        reference: Sequence[TensorHistory],
+        held: Sequence[TensorHistory],
+        steps: int,
+        tolerance: float,
     ) -> None:
         self._reference, self._steps, self._tolerance = reference, steps, tolerance
         self._atlas = Atlas([history.values for history in reference])
         self._course = cache(self._course_of)
-        self.holdings: dict[History, list[Holding]] = defaultdict(list)  # by the reference's tensor
-        self.twins: dict[History, list[Tensor]] = defaultdict(list)  # places that fit as well
-        self.foreign: list[History] = []  # their first values are not the reference's
-        self.unplaced: dict[History, Tensor] = {}  # the other elements that have no sure place
+        self.holdings: dict[TensorHistory, list[Holding]] = defaultdict(list)  # by reference
+        self.twins: dict[TensorHistory, list[Tensor]] = defaultdict(list)  # places that fit as well
+        self.foreign: list[TensorHistory] = []  # their first values are not the reference's
+        self.unplaced: dict[
+            TensorHistory, Tensor
+        ] = {}  # the other elements that have no sure place
         for rank in sorted({history.rank for history in held}):
             self._place_all([history for history in held if history.rank == rank])
 
-    def _place_all(self, held: list[History]) -> None:
-        named: dict[str, tuple[History, Place]] = {}  # those that lie in one parameter
+    def _place_all(self, held: list[TensorHistory]) -> None:
+        named: dict[str, tuple[TensorHistory, ShardPlace]] = {}  # those that lie in one parameter
         options = {history: self._atlas.blocks(history.values) for history in held}
         # The surest first, since their names help to place the others.
         for history in sorted(held, key=lambda h: (is_constant(h.values), len(options[h]) != 1)):
@@ -57,7 +63,7 @@ class Placements:
             if is_named and not is_constant(history.values):
                 named[history.name] = history, places[0]
 
-    def _keep(self, history: History, places: list[Place]) -> None:
+    def _keep(self, history: TensorHistory, places: list[ShardPlace]) -> None:
         values = history.values.flatten()
         left = torch.ones(len(values), dtype=torch.bool)
         for place in places:
@@ -80,7 +86,7 @@ class Placements:
         is_varied = len(values.unique()) > 8
         return bool(self._atlas.has(values).double().mean() < 0.9) or (is_coarse and is_varied)
 
-    def _clones(self, history: History) -> list[Place]:
+    def _clones(self, history: TensorHistory) -> list[ShardPlace]:
         """A fused or transposed shard of cloned layers is in no one place, but in each of them."""
         if is_constant(history.values):
             return []
@@ -94,8 +100,11 @@ class Placements:
         ]
 
     def _choose(
-        self, history: History, options: list[Place], named: dict[str, tuple[History, Place]]
-    ) -> list[Place]:
+        self,
+        history: TensorHistory,
+        options: list[ShardPlace],
+        named: dict[str, tuple[TensorHistory, ShardPlace]],
+    ) -> list[ShardPlace]:
         beside = self._beside_its_weight(history, named)
         options = [*beside, *options]
         if not options:
@@ -118,14 +127,14 @@ class Placements:
         for i in sorted(range(len(options)), key=lambda i: -cosines[i]):
             whole = self._reference[options[i].owner]
             is_sure = i < len(beside) or not is_guess or whole.start.shape == history.start.shape
-            if expected in whole.names if expected else (cosines[i] > _ALIKE or not is_guess):
-                if is_sure or cosines[i] > 1 - self._tolerance:
-                    return [options[i]]
+            is_likely = expected in whole.names if expected else cosines[i] > _ALIKE or not is_guess
+            if is_likely and (is_sure or cosines[i] > 1 - self._tolerance):
+                return [options[i]]
         return []
 
     def _beside_its_weight(
-        self, history: History, named: dict[str, tuple[History, Place]]
-    ) -> list[Place]:
+        self, history: TensorHistory, named: dict[str, tuple[TensorHistory, ShardPlace]]
+    ) -> list[ShardPlace]:
         """A bias has the rows that its layer's weight has, however those were picked."""
         layer, _, own = history.name.rpartition(".")
         if own != "bias" or (sibling := named.get(f"{layer}.weight".lstrip("."))) is None:
@@ -141,13 +150,13 @@ class Placements:
         bias = self._reference[owners[0]].values.flatten()
         fits = len(mine) == history.start.size and rows.max() < len(bias)
         return (
-            [Place(owners[0], mine, rows)]
+            [ShardPlace(owners[0], mine, rows)]
             if fits and bias[rows].equal(history.values.flatten())
             else []
         )
 
     def _expected_name(
-        self, history: History, named: dict[str, tuple[History, Place]]
+        self, history: TensorHistory, named: dict[str, tuple[TensorHistory, ShardPlace]]
     ) -> str | None:
         """A pipeline stage may number its layers anew, so rename it as its nearest neighbour is."""
         if not history.names:
@@ -157,24 +166,24 @@ class Placements:
             (name.split("."), self._reference[place.owner].name.split("."))
             for name, (_, place) in named.items()
         ]
-        pairs.sort(key=lambda pair: -len(os.path.commonprefix([pair[0], own])))
+        pairs.sort(key=lambda pair: -_shared_parts(pair[0], own))
         guess = None
         if all(mine == theirs for mine, theirs in pairs):
             guess = own
-        elif shared := len(os.path.commonprefix([pairs[0][0], own])):
+        elif shared := _shared_parts(pairs[0][0], own):
             mine, theirs = pairs[0]
             rest = len(mine) - shared
             guess = [*theirs[:-rest], *own[shared:]] if theirs[-rest:] == mine[-rest:] else None
         name = ".".join(guess or [])
         return name if any(name in whole.names for whole in self._reference) else None
 
-    def _course_of(self, history: History, by_gradient: bool) -> Tensor:
+    def _course_of(self, history: TensorHistory, by_gradient: bool) -> Tensor:
         """Its gradient in each step, or else how far it has moved after each."""
         numbers, start = range(1, self._steps + 1), history.weights(0)
         rows = [history.gradient(n) if by_gradient else history.weights(n) - start for n in numbers]
         return torch.stack(rows).nan_to_num(0, 0, 0)
 
-    def _distance(self, history: History, place: Place) -> tuple[float, float]:
+    def _distance(self, history: TensorHistory, place: ShardPlace) -> tuple[float, float]:
         """The relative error over all steps, and the cosine in the first."""
         by_gradient = history.learns and not any(
             s.is_completed_later for s in history.steps.values()
@@ -186,10 +195,14 @@ class Placements:
         return float(error.nan_to_num(0)), float(cosine.nan_to_num(0))
 
 
-def _is_mostly_placed(history: History, places: list[Place]) -> bool:
+def _shared_parts(a: list[str], b: list[str]) -> int:
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(a, b))))
+
+
+def _is_mostly_placed(history: TensorHistory, places: list[ShardPlace]) -> bool:
     """Of the values that can be told apart. A flat buffer's zeros and ones do not count."""
     values = history.values.flatten()
     varied = torch.cat([torch.tensor([False]), values[1:] != values[:-1]])
-    return (
-        bool(places) and 2 * sum(int(varied[place.mine].sum()) for place in places) >= varied.sum()
+    return bool(places) and 2 * sum(int(varied[place.mine].sum()) for place in places) >= int(
+        varied.sum()
     )

@@ -18,7 +18,13 @@ from torch.optim.optimizer import (
 )
 from torch.utils._pytree import tree_leaves
 
-from mplearn.checking.verifying.records import Array, History, RunRecords, StepTaken, TensorStep
+from mplearn.checking.verifying.records import (
+    Array,
+    RunRecords,
+    StepTaken,
+    TensorHistory,
+    TensorStep,
+)
 from mplearn.torch_internals.operators import in_backward, unobserved
 from mplearn.tracing.recorder import calls_so_far
 from mplearn.tracing.watches import CurrentWitness, Watch, Witness
@@ -34,14 +40,14 @@ class Jitter(NamedTuple):
     epsilon: float  # the relative size, whose sign turns the disturbance round
 
 
-class Recording(Watch):
+class StepRecording(Watch):
     def __init__(self, steps: int, jitter: Jitter | None = None) -> None:
         self._steps, self._jitter = steps, jitter
         self.worlds: list[RunRecords] = []  # a script that spawns its ranks has several
         self._recorders: dict[int, _StepRecorder] = {}
 
     def __reduce__(self) -> Any:
-        return Recording, (self._steps, self._jitter)
+        return StepRecording, (self._steps, self._jitter)
 
     def monitor(self, world_size: int) -> RunRecords:
         self.worlds.append(RunRecords(world_size, self._steps))
@@ -74,7 +80,7 @@ class Recording(Watch):
 
 
 @dataclass
-class _Passes:
+class _ForwardPasses:
     """The forward passes since the last optimizer step."""
 
     modules: dict[nn.Module, None] = field(default_factory=dict)  # in the order of their first use
@@ -105,9 +111,9 @@ class _StepRecorder:
         self._forwards: list[list[Tensor]] = []  # the RNG states at each open module's start
         self._calls: list[_OptimizerCall] = []  # an optimizer may step another
         self._number = 1
-        self._passes, self._trained = _Passes(), _Passes()
+        self._passes, self._trained = _ForwardPasses(), _ForwardPasses()
         self._updated: set[Tensor] = set()
-        self._new: dict[int, History] = {}
+        self._new: dict[int, TensorHistory] = {}
         self._tensors: dict[Tensor, TensorStep] = {}
 
     def before_forward(self, module: nn.Module, args: Any) -> None:
@@ -197,7 +203,7 @@ class _StepRecorder:
 
     def _take_passes(self) -> None:
         new, trained = self._passes, self._trained
-        self._passes = _Passes()
+        self._passes = _ForwardPasses()
         trained.modules |= new.modules
         trained.batches += new.batches
         trained.model = new.model if trained.model is None else trained.model
@@ -223,7 +229,7 @@ class _StepRecorder:
                 names, epsilon = self._names.get(tensor, []), torch.finfo(tensor.dtype).eps
                 key = self._keys[tensor] = len(self._keys)
                 order = used.get(tensor, len(used) + key)
-                self._new[key] = History(
+                self._new[key] = TensorHistory(
                     self._rank.number,
                     names,
                     start,
@@ -257,7 +263,7 @@ class _StepRecorder:
             self._describe(next(norms, None)),
         )
         self._number += 1
-        self._trained, self._updated, self._new, self._tensors = _Passes(), set(), {}, {}
+        self._trained, self._updated, self._new, self._tensors = _ForwardPasses(), set(), {}, {}
         self._rank.tell(taken)
 
     def _describe(self, module: nn.Module | None) -> str | None:

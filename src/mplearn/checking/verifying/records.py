@@ -38,7 +38,7 @@ class TensorStep:
 
 
 @dataclass(eq=False)
-class History:
+class TensorHistory:
     """A tensor that an optimizer updates, or that a forward pass uses, or both."""
 
     rank: int
@@ -79,7 +79,7 @@ class History:
 class StepTaken(Sighting):
     number: int
     is_last: bool  # the script ended, and took no further step
-    new: dict[int, History]  # by the rank's own key
+    new: dict[int, TensorHistory]  # by the rank's own key
     tensors: dict[int, TensorStep]
     batches: list[Array]  # what the model was given, for each backward pass
     model_size: int  # how many parameters the module has that was given them
@@ -98,10 +98,10 @@ class RunRecords(Monitor):
         self.epsilon = 0.0  # of the coarsest dtype that was computed in, or sent
         self.was_cut_short = False
         self._wanted = steps
-        self._histories: dict[tuple[int, int], History] = {}
+        self._histories: dict[tuple[int, int], TensorHistory] = {}
 
     @property
-    def histories(self) -> list[History]:
+    def histories(self) -> list[TensorHistory]:
         return sorted(self._histories.values(), key=lambda history: history.rank)
 
     @property

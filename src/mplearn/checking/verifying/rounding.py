@@ -1,7 +1,7 @@
 """Tell rounding from a mistake, by measuring what rounding does to the run on one rank.
 
 A fixed tolerance cannot: errors grow from step to step, Adam magnifies them, and a ReLU or a router
-near a tie turns one bit into a large change. A disturbance and its opposite tip such a tie between them.
+near a tie turns one bit into a large change. A disturbance, or else its opposite, tips such a tie.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,12 +12,12 @@ from torch import Tensor
 
 from mplearn.checking.judging.ownership import Claim
 from mplearn.checking.verifying.recording import Jitter
-from mplearn.checking.verifying.records import History, RunRecords
+from mplearn.checking.verifying.records import RunRecords, TensorHistory
 
 _FLOAT32 = torch.finfo(torch.float32).eps
 _MARGIN = 3
 
-Reading = Callable[[History], Tensor]
+Reading = Callable[[TensorHistory], Tensor]
 
 
 class Rounding:
@@ -31,24 +31,24 @@ class Rounding:
             4 * self._epsilon if self.is_coarse else 1e-4
         )  # of a tensor's largest value
 
-    def explains(self, whole: History, read: Reading, claims: Sequence[Claim]) -> bool:
+    def explains(self, whole: TensorHistory, read: Reading, claims: Sequence[Claim]) -> bool:
         expected = read(whole)
         errors = [float((claim.values - expected[claim.where]).norm()) for claim in claims]
         return all(error <= self._noise(whole, read) for error in errors)
 
-    def drowns(self, wholes: Sequence[History], read: Reading) -> bool:
+    def drowns(self, wholes: Sequence[TensorHistory], read: Reading) -> bool:
         """Whether it is so large that a mistake could hide in it."""
         noise = torch.tensor([self._noise(whole, read) for whole in wholes]).norm()
         return bool(noise > 0.5 * torch.cat([read(whole) for whole in wholes]).norm())
 
-    def _noise(self, whole: History, read: Reading) -> float:
+    def _noise(self, whole: TensorHistory, read: Reading) -> float:
         gaps = [float((read(twin) - read(whole)).norm()) for twin in self._twins.get(whole, ())]
         return _MARGIN * max(gaps, default=0.0)
 
     @cached_property
-    def _twins(self) -> dict[History, list[History]]:
+    def _twins(self) -> dict[TensorHistory, list[TensorHistory]]:
         size = self._epsilon if self.is_coarse else 16 * self._epsilon
-        twins: dict[History, list[History]] = {}
+        twins: dict[TensorHistory, list[TensorHistory]] = {}
         for jitter in (Jitter(size), Jitter(-size)):
             for whole, twin in zip(self._reference.histories, self._rerun(jitter).histories):
                 if twin.start.shape == whole.start.shape:

@@ -7,7 +7,7 @@ import torch
 from mplearn.checking.judging.ownership import DROPS_REMAINDER
 from mplearn.checking.report import Explanation
 from mplearn.checking.verifying.placing import Placements
-from mplearn.checking.verifying.records import History
+from mplearn.checking.verifying.records import TensorHistory
 from mplearn.checking.verifying.verdict import StepFinding
 from mplearn.wording import format_ranks
 
@@ -15,7 +15,9 @@ _ONE_SEED = "Set one seed on every rank before you build the model."
 
 
 def different_starts(
-    foreign: Sequence[History], held: Sequence[History], reference: Sequence[History]
+    foreign: Sequence[TensorHistory],
+    held: Sequence[TensorHistory],
+    reference: Sequence[TensorHistory],
 ) -> Iterator[StepFinding]:
     shapes = {history.name: history.start.shape for history in reference}
     for name in dict.fromkeys(history.name for history in foreign):
@@ -24,7 +26,7 @@ def different_starts(
         are_whole = len(copies) > 1 and all(each.start.shape == shapes.get(name) for each in copies)
         # Pipeline stages may reuse a name, but then each has only a part of the model.
         has_all = len(held) >= len(reference) * len({history.rank for history in held})
-        said = f"a different start: on {format_ranks(ranks)}, its first values are not those of the run on one rank."
+        said = f"a different start: on {format_ranks(ranks)}, its first values are not the reference's."
         if (
             are_whole
             and has_all
@@ -48,7 +50,7 @@ def different_starts(
 
 
 def unowned(
-    reference: Sequence[History], placements: Sequence[Placements], world_size: int
+    reference: Sequence[TensorHistory], placements: Sequence[Placements], world_size: int
 ) -> Iterator[StepFinding]:
     """The elements that learn on one rank, and that no rank has."""
     unplaced = [values for each in placements for values in each.unplaced.values()]

@@ -14,13 +14,13 @@ from mplearn.checking.judging.tensor_diff import largest
 from mplearn.checking.judging.updates import scaled_update, stale_weights, wrong_parts
 from mplearn.checking.report import UNKNOWN, Explanation
 from mplearn.checking.verifying.placing import Holding
-from mplearn.checking.verifying.records import History, flat
+from mplearn.checking.verifying.records import TensorHistory, flat
 from mplearn.wording import format_ranks
 
 
 @dataclass
 class WeightStep:
-    whole: History
+    whole: TensorHistory
     holdings: Sequence[Holding]
     step: int
     tolerance: float
@@ -102,7 +102,7 @@ class WeightStep:
         return expected is not None and not wrong_parts(claims, flat(expected), self.slack)
 
 
-def other_settings(whole: History, holdings: Sequence[Holding], step: int) -> str:
+def other_settings(whole: TensorHistory, holdings: Sequence[Holding], step: int) -> str:
     """A sentence on the first of the optimizer's settings that differs, if one does."""
     expected = whole.steps[step].settings if step in whole.steps else {}
     for history in (holding.history for holding in holdings if step in holding.history.steps):
