@@ -11,17 +11,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from mplearn.parallel import copy_to_group, reduce_from_group
 from mplearn.simulator.cuda_types import CudaTensorType
 from mplearn.simulator.devices import Devices
-from mplearn.simulator.labels import Label, here, label_of, set_label
+from mplearn.simulator.labels import label_of
 from mplearn.simulator.streams import HOST
 from mplearn.torch_internals.function_modes import default_device_in_force
 from mplearn.torch_internals.groups import is_bound, note_bound
-from mplearn.torch_internals.observing import tensors_in
-from mplearn.torch_internals.operators import unobserved
 
 _CPU = torch.device("cpu")
 
@@ -73,22 +71,6 @@ def grad_scaler(
     real: Any, devices: Devices, scaler: Any, device: str = "cuda", *args: Any, **kwargs: Any
 ) -> None:
     cpu_for_cuda(real, devices, scaler, device, *args, **kwargs)
-
-
-def load(
-    real: Any, devices: Devices, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    if str(map_location) == "meta":
-        return real(f, map_location, *args, **kwargs)
-    loaded = real(f, "cpu", *args, **kwargs)
-    if isinstance(map_location, str | torch.device):
-        on_host = torch.device(map_location).type == "cpu"
-        label = Label(None if on_host else devices.index(map_location), here())
-        with unobserved():
-            for leaf in tree_leaves(loaded):
-                set_label(leaf, label)
-            devices.kernels.placed(tensors_in(tree_leaves(loaded)))  # so that they are counted
-    return loaded
 
 
 def init_process_group(

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
-from mplearn.simulator import adapters, cuda_memory, cuda_rng, cuda_streams
+from mplearn.simulator import adapters, cuda_memory, cuda_rng, cuda_streams, loading
 from mplearn.simulator.cuda_types import cuda_types
 from mplearn.simulator.devices import Devices
 from mplearn.simulator.dtensor_rng import random_dtensors
@@ -139,7 +139,6 @@ def _start_cuda(devices: Devices) -> None:
 
 
 _ADAPTED: list[tuple[Any, str, Callable[..., Any]]] = [
-    (torch, "load", adapters.load),
     (torch, "get_default_device", adapters.default_device),
     (torch, "set_default_tensor_type", adapters.default_tensor_type),
     (torch, "is_autocast_enabled", adapters.autocast_is_enabled),
@@ -165,6 +164,7 @@ _FOR_TORCH_TOO: list[tuple[Any, str, Callable[..., Any]]] = [
     ),
 ]
 _ANSWERS = [
+    *loading.ANSWERS,
     *(Answer(torch.cuda, name, give) for name, give in _CUDA.items()),
     *(Answer(torch.accelerator, name, give) for name, give in _ACCELERATOR.items()),
     *(Answer(*answer, for_torch=True) for answer in _FOR_TORCH_TOO),
@@ -200,6 +200,7 @@ def simulated_cuda(current: CurrentDevices) -> Iterator[None]:
         answered_by(current),
         replaced(_ANSWERS),
         once_imported("torch.distributed.fsdp", _fsdp1_adapted),
+        loading.safetensors_adapted(),
         random_dtensors(current),
         efficient_attention_on_cpu(),
         cuda_rng.generator_classes(current),

@@ -28,7 +28,7 @@ from mplearn.torch_internals.meshes import is_on_a_cuda_mesh
 from mplearn.torch_internals.observing import storages_of, tensors_in
 from mplearn.torch_internals.operators import in_backward
 from mplearn.tracing.hazards import Hazard
-from mplearn.tracing.locations import nearest_line
+from mplearn.tracing.locations import Location, nearest_line
 from mplearn.wording import count
 
 _CPU = torch.device("cpu")
@@ -74,6 +74,8 @@ class Devices:
         self._cluster, self.report = cluster, report
         # The answer for a tensor whose device is unknown, once the rank has used a GPU.
         self._guess: torch.device | None = None
+        self.used: set[int] = set()  # the GPUs that the program has put tensors on
+        self.loads: dict[tuple[int, Location], str] = {}  # those that it has loaded onto, and how
 
     @property
     def current(self) -> int:
@@ -258,6 +260,7 @@ class Devices:
         index = self.index(device)
         if self._guess is None or self._guess.index != index:
             self._guess = torch.device("cuda", index)
+            self.used.add(index)
         return Label(index, here(), self.kernels.token)
 
     def _common_label(self, op: TorchCall) -> Label | None:

@@ -20,6 +20,7 @@ from mplearn.simulator.buffers import RACE, Buffers
 from mplearn.simulator.creation import NewGroup
 from mplearn.simulator.devices import Devices
 from mplearn.simulator.handles import Handle, HandleTable
+from mplearn.simulator.loading import misplaced_loads
 from mplearn.simulator.measuring import Measuring
 from mplearn.simulator.network import Leftovers, PendingCall
 from mplearn.simulator.observer import RankObserver
@@ -115,6 +116,8 @@ class SimulatedRank:
         measuring = self.measuring.running_program() if self.measuring else contextlib.nullcontext()
         with self.meter or contextlib.nullcontext(), kernels, measuring:
             yield
+        for hazard in misplaced_loads(self.devices, self.options.cluster) if self.devices else ():
+            self.report(hazard)
         for watch in self.options.watches if self.has_values else ():
             watch.returned(self)
 
