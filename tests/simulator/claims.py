@@ -351,6 +351,11 @@ def another_ranks_gpu():
     return summed(torch.ones(2, device="cuda:0"), 2)
 
 
+def sent_as_an_object():
+    dist.broadcast_object_list(objects := [x(2)])
+    return objects[0].device == mplearn.device()
+
+
 def all_on_one_gpu():
     torch.cuda.set_device(0)
     dist.all_reduce(x(2), group=dist.new_group())
@@ -597,6 +602,7 @@ CLAIMS = {
     "another rank's GPU": Claim(
         another_ranks_gpu, "device", UNTESTED, RAISES_ON_SOME, own_gpus=True
     ),
+    "a GPU tensor as an object": Claim(sent_as_an_object, "device", UNTESTED, WRONG, own_gpus=True),
     "two ranks on one GPU": Claim(
         all_on_one_gpu, "device", UNTESTED, RAISES, alone=True, unbound=True, own_gpus=True
     ),

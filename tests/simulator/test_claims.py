@@ -78,7 +78,8 @@ def test_the_simulator_says_what_the_table_says(name):
 def test_every_kind_and_every_statement_has_a_case():
     # `no_main_guard` is about how Python starts processes, which is the same on every backend.
     # The watches' kinds are the same on every backend too, and have their cases in tests/watching.
-    elsewhere = {"no_main_guard", "file_race"} | {case.kind for case in TRAINING_CASES.values()}
+    elsewhere = {"no_main_guard", "file_race", "hash_order"}
+    elsewhere |= {case.kind for case in TRAINING_CASES.values()}
     elsewhere.add("unlike_calls")  # its cases are in tests/tracing
     elsewhere.add("out_of_memory")  # its cases are in tests/performance
     assert KINDS.keys() - {claim.says for claim in CLAIMS.values()} == elsewhere - {None}

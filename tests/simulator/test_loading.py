@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullStateDictConfig, StateDictType, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import mplearn
@@ -49,7 +50,10 @@ LOADS = {
     "broadcast": ("cuda:0", lambda f: broadcast(torch.ones(2).cuda())),
     "all_gather": ("cuda:0", lambda f: gathered(torch.ones(2).cuda())),
     "safetensors on 0": ("cuda:0", lambda f: opened(f / "safe", 0)),
-    "safetensors on cuda": ("cuda:0", lambda f: safetensors.torch.load_file(f / "safe", "cuda")["w"]),
+    "safetensors on cuda": (
+        "cuda:0",
+        lambda f: safetensors.torch.load_file(f / "safe", "cuda")["w"],
+    ),
     "cpu": ("cpu", lambda f: torch.load(f / "pt", "cpu")["w"]),
     "cuda": ("cuda:1", lambda f: torch.load(f / "pt", "cuda")["w"]),
     "a device": ("cuda:1", lambda f: torch.load(f / "real", torch.device(mine()))["w"]),
@@ -93,7 +97,8 @@ def folder(tmp_path_factory):
 def test_a_tensor_on_another_ranks_gpu_is_a_hazard(name, folder):
     run, device = mplearn.run(load, 2, (name, folder), gpus=True), LOADS[name][0]
     assert run.results[1] == (device, [1, 1])
-    assert [(h.kind, h.ranks) for h in run.hazards] == [("device", (1,))] * (device == "cuda:0")
+    ranks = (0, 1) if name == "all_gather" else (1,)
+    assert [(h.kind, h.ranks) for h in run.hazards] == [("device", ranks)] * (device == "cuda:0")
 
 
 def test_plain_torch_loads_what_a_simulated_gpu_has_saved(folder):
@@ -119,6 +124,9 @@ def test_what_torch_has_moved_to_the_cpu_is_saved_from_there(tmp_path):
         optimizer.consolidate_state_dict()
         whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
         weights = get_model_state_dict(fully_shard(nn.Linear(2, 2).cuda()), options=whole)
+        old = FSDP(nn.Linear(2, 2), device_id=torch.cuda.current_device())
+        with FSDP.state_dict_type(old, StateDictType.FULL_STATE_DICT, FullStateDictConfig(True)):
+            weights |= {"old": old.state_dict()}
         if dist.get_rank() == 0:
             torch.save([optimizer.state_dict(), weights], tmp_path / "pt")
         dist.barrier()

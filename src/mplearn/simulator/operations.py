@@ -30,7 +30,12 @@ _NOT_MOVERS = in_torch("distributed/fsdp/_flat_param.py distributed/fsdp/_state_
 _MESHES = in_torch("distributed/device_mesh.py distributed/_mesh_layout.py")  # always on the host
 _SERIALIZERS = in_torch("serialization.py")
 # In these functions `.to(cpu)` means the host. Elsewhere torch may have read "cpu" from a GPU tensor.
-_OFFLOADERS = "_iterate_state_dict", "_common_unshard_post_state_dict_hook"
+_OFFLOADERS = (
+    "_iterate_state_dict",
+    "_common_unshard_post_state_dict_hook",
+    "consolidate_state_dict",
+)
+_COPIERS = in_torch("distributed/optim/zero_redundancy_optimizer.py")  # to where their caller says
 _KEEPS_SHARDS = in_torch("distributed/fsdp/_fully_shard/")  # its way back to the GPU is not seen
 
 
@@ -51,6 +56,9 @@ class TorchCall:
             caller.f_code.co_filename in _RELAYS or caller.f_code.co_name == "__torch_function__"
         ):
             caller = caller.f_back
+        if caller.f_code.co_filename in _COPIERS:
+            while caller.f_back and "_recursive_copy_to_device" in caller.f_code.co_qualname:
+                caller = caller.f_back
         self._file, self._caller = caller.f_code.co_filename, caller.f_code.co_name
         self.by_user, self.by_program = _whose(self._file)
 

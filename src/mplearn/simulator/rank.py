@@ -72,7 +72,7 @@ class SimulatedRank:
     ) -> None:
         cluster = options.cluster
         self.number, self.options, self.transport, self.report = number, options, transport, report
-        self.node = cluster.node_of(number)
+        self.node, self.is_spawned = cluster.node_of(number), options.spawned
         self.devices = (
             Devices(number, cluster, report, options.seed + number) if cluster.gpus else None
         )

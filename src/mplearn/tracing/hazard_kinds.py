@@ -28,6 +28,7 @@ KINDS: dict[str, tuple[str, ...]] = {
     "device": BOTH,
     "no_main_guard": BOTH,
     "file_race": BOTH,
+    "hash_order": BOTH,
     "replica_drift": BOTH,
     "skipped_step": BOTH,
     "stale_optimizer": BOTH,

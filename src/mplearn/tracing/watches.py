@@ -34,6 +34,7 @@ class Witness(Protocol):
 
     number: int
     node: int
+    is_spawned: bool  # by the script itself
     report: Callable[[Hazard], None]
 
     def tell(self, sighting: Sighting) -> None: ...

@@ -26,7 +26,7 @@ def joined(clocks: Iterable[Clock]) -> Clock:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class ClockedCall:
     """One rank's part in a communication."""
 
     sent: Clock | None = None  # the rank's clock when it started the call
@@ -36,11 +36,11 @@ class Call:
 
 @dataclass(eq=False, slots=True)
 class _Senders:
-    calls: list[Call]
+    calls: list[ClockedCall]
     clock: Clock | None = None  # once all of them have started
 
 
-def connect(events: list[Event], calls: list[Call]) -> None:
+def connect(events: list[Event], calls: list[ClockedCall]) -> None:
     """A message orders only its sender before its receiver."""
     kind, root = events[0].kind, events[0].root
     if kind == "send":
@@ -61,7 +61,7 @@ class Clocks:
     def __init__(self, world_size: int) -> None:
         nothing: Clock = {}
         self._clocks = [nothing] * world_size
-        self._waited: list[list[Call]] = [[] for _ in range(world_size)]
+        self._waited: list[list[ClockedCall]] = [[] for _ in range(world_size)]
         self._signals: OrderedDict[Hashable, Clock] = OrderedDict()
         self._old_signals = nothing
         self._lockers: set[int] = set()
@@ -74,10 +74,10 @@ class Clocks:
     def tick(self, rank: int, time: int) -> None:
         self._clocks[rank] = self.now(rank) | {rank: time}
 
-    def start(self, rank: int, call: Call) -> None:
+    def start(self, rank: int, call: ClockedCall) -> None:
         call.sent = self.now(rank)
 
-    def wait(self, rank: int, call: Call) -> None:
+    def wait(self, rank: int, call: ClockedCall) -> None:
         self._waited[rank].append(call)
 
     def signal(self, rank: int, key: Hashable) -> None:
@@ -95,7 +95,7 @@ class Clocks:
         self._lockers.add(rank)
         self._clocks[rank] = joined([self.now(locker) for locker in self._lockers])
 
-    def _hear(self, rank: int, call: Call) -> bool:
+    def _hear(self, rank: int, call: ClockedCall) -> bool:
         """Returns whether there is no more to hear."""
         if (senders := call.heard) is None:
             return False

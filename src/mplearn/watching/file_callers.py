@@ -25,7 +25,7 @@ _FILE_ERRORS = {"OSError", "IOError", "FileNotFoundError", "FileExistsError"}
 _SHORT_TRY = 3  # statements. A longer `try` is not there for one file
 
 
-class Surroundings(NamedTuple):
+class LineContext(NamedTuple):
     """Of one line of source."""
 
     polls: bool = False  # it is in a loop that waits for something
@@ -105,7 +105,7 @@ class FileCaller:
 
 def _paths_given(frame: FrameType) -> Iterator[str]:
     code, variables = frame.f_code, frame.f_locals
-    for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] + ("args", "kwargs"):
+    for name in (*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], "args", "kwargs"):
         value = variables.get(name)
         values = (
             value.values() if type(value) is dict else value if type(value) is tuple else [value]
@@ -123,19 +123,19 @@ def _kind(file: str) -> str:
     return "own" if owner == "user" and not is_installed(file) else "package"
 
 
-def _around(frame: FrameType) -> Surroundings:
-    return _surroundings(frame.f_code, frame.f_code.co_filename, frame.f_lineno)
+def _around(frame: FrameType) -> LineContext:
+    return _context(frame.f_code, frame.f_code.co_filename, frame.f_lineno)
 
 
 @functools.lru_cache(maxsize=4096)
-def _surroundings(code: CodeType, file: str, line: int) -> Surroundings:
-    found = Surroundings()
+def _context(code: CodeType, file: str, line: int) -> LineContext:
+    found = LineContext()
     linecache.checkcache(file)
     node: ast.AST | None = _parsed("".join(linecache.getlines(file)))
     while node is not None:  # from the module inwards
         inner = next((n for n in _parts(node) if n.lineno <= line <= (n.end_lineno or 0)), None)
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            found = Surroundings()
+            found = LineContext()
         elif isinstance(node, ast.While | ast.For):
             found = found._replace(polls=found.polls or _waits(node, in_header=inner is None))
         elif isinstance(node, ast.Try | ast.With) and inner in node.body:

@@ -14,7 +14,7 @@ from mplearn.tracing.events import Event
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import Location
 from mplearn.tracing.watches import Monitor, Sighting
-from mplearn.watching.clocks import Call, Clock, Clocks, connect
+from mplearn.watching.clocks import ClockedCall, Clock, Clocks, connect
 from mplearn.watching.file_reports import Race, as_hazard
 from mplearn.watching.file_sightings import CallWaited, FileAccess, Locked, Observed, Signalled
 
@@ -48,10 +48,12 @@ class FileMonitor(Monitor):
 
     def __init__(self, world_size: int, backlog: int) -> None:
         self._clocks, self._backlog = Clocks(world_size), backlog
-        self._queue: list[tuple[int, int, int, Sighting | Call]] = []
+        self._queue: list[tuple[int, int, int, Sighting | ClockedCall]] = []
         self._arrivals = itertools.count()
         self._times = [0] * world_size  # of each rank's last sighting
-        self._calls: dict[tuple[int, int], Call] = {}  # until they are matched and waited for
+        self._calls: dict[
+            tuple[int, int], ClockedCall
+        ] = {}  # until they are matched and waited for
         self._paths: OrderedDict[str, _Path] = OrderedDict()
         self._races: dict[tuple[Location, Location], dict[tuple[int, bool], Race]] = {}
         self._collectors: set[tuple[Location, int]] = set()
@@ -59,7 +61,7 @@ class FileMonitor(Monitor):
 
     def posted(self, event: Event) -> None:
         self._last.pop(event.rank, None)
-        self._enqueue(event.rank, self._calls.setdefault((event.rank, event.index), Call()))
+        self._enqueue(event.rank, self._calls.setdefault((event.rank, event.index), ClockedCall()))
 
     def matched(self, events: list[Event]) -> None:
         calls = [self._calls[event.rank, event.index] for event in events]
@@ -73,11 +75,11 @@ class FileMonitor(Monitor):
         if isinstance(sighting, CallWaited | FileAccess | Signalled | Observed | Locked):
             self._times[rank] = max(sighting.when, self._times[rank] + 1)
             if isinstance(sighting, CallWaited):
-                call = self._calls.setdefault((rank, sighting.index), Call())
+                call = self._calls.setdefault((rank, sighting.index), ClockedCall())
                 call.is_waited = True
                 if call.heard:
                     del self._calls[rank, sighting.index]
-                return self._enqueue(rank, _Wait(rank, call))
+                return self._enqueue(rank, _CallEnd(rank, call))
             if isinstance(sighting, FileAccess) and sighting.action != "find":
                 self._last[rank] = sighting
             self._enqueue(rank, sighting)
@@ -115,7 +117,7 @@ class FileMonitor(Monitor):
             )
         return [races for races in by_line.values() if races]
 
-    def _enqueue(self, rank: int, item: Sighting | Call) -> None:
+    def _enqueue(self, rank: int, item: Sighting | ClockedCall) -> None:
         heapq.heappush(self._queue, (self._times[rank], next(self._arrivals), rank, item))
         self._catch_up(self._backlog)
 
@@ -124,9 +126,9 @@ class FileMonitor(Monitor):
         while len(self._queue) > backlog:
             _, _, rank, item = heapq.heappop(self._queue)
             match item:
-                case Call():
+                case ClockedCall():
                     clocks.start(rank, item)
-                case _Wait():
+                case _CallEnd():
                     clocks.wait(rank, item.call)
                 case FileAccess():
                     self._access(item)
@@ -235,8 +237,8 @@ class FileMonitor(Monitor):
 
 
 @dataclass(frozen=True)
-class _Wait(Sighting):
-    call: Call
+class _CallEnd(Sighting):
+    call: ClockedCall
 
 
 def _is_a_race(one: FileAccess, other: FileAccess) -> bool:

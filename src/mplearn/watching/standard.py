@@ -4,10 +4,11 @@ from mplearn.tracing.passes import PassWatch
 from mplearn.tracing.unlike_watch import UnlikeWatch
 from mplearn.tracing.watches import Watch
 from mplearn.watching.file_hooks import FileWatch
+from mplearn.watching.hash_order import HashOrderWatch
 from mplearn.watching.steps import StepWatch
 
 
 def standard_watches(in_processes: bool = True) -> list[Watch]:
-    watches: list[Watch] = [FileWatch(in_processes), StepWatch()]
+    watches: list[Watch] = [FileWatch(in_processes), HashOrderWatch(), StepWatch()]
     watches += [UnlikeWatch(), PassWatch()]
     return watches

@@ -13,7 +13,7 @@ from types import MethodType, ModuleType
 from typing import Any
 
 from mplearn.torch_internals.patching import all_patched, once_imported
-from mplearn.tracing.watches import CurrentWitness
+from mplearn.tracing.watches import CurrentWitness, Witness
 
 # It takes the rank and the call's arguments. It yields once, and gets the result or the exception.
 Look = Callable[..., Generator[None, Any, Any]]
@@ -22,12 +22,17 @@ Look = Callable[..., Generator[None, Any, Any]]
 _runs: list[CurrentWitness] = [lambda: None]
 
 
-class _Thread(threading.local):
+class _ThreadTaps(threading.local):
     is_busy = False  # within a look
     is_collecting = False  # when garbage is collected is luck, and it may be within a `tell`
 
 
-_thread = _Thread()
+_thread = _ThreadTaps()
+
+
+def current_rank() -> Witness | None:
+    """None too where nothing may be told."""
+    return None if _thread.is_busy or _thread.is_collecting else _runs[-1]()
 
 
 class Tap:
@@ -38,8 +43,7 @@ class Tap:
         self._real, self._look, self._name = real, look, name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        rank = None if _thread.is_busy or _thread.is_collecting else _runs[-1]()
-        if rank is None:
+        if (rank := current_rank()) is None:
             return self._real(*args, **kwargs)
         try:
             look = self._look(rank, *args, **kwargs)
