@@ -370,6 +370,25 @@ def every_rank_cleans_up(rank, folder):
 
 
 @sound
+def a_log_outlives_its_folder(rank, folder):
+    with open(folder / f"log{rank}", "w") as log:
+        log.write("done")
+        dist.barrier()
+        if rank == 0:
+            shutil.rmtree(folder)
+
+
+@sound
+def a_link_marks_the_end(rank, folder):
+    if rank == 2:
+        (folder / "step-1").write_text("values")
+        os.symlink(folder / "step-1", folder / "latest")
+    while not os.path.lexists(folder / "latest"):
+        time.sleep(0.001)
+    (folder / "step-1").read_text()
+
+
+@sound
 def ranks_fill_one_array(rank, folder):
     if rank == 0:
         np.memmap(folder / "array", mode="w+", shape=3).flush()

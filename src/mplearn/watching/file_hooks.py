@@ -155,7 +155,7 @@ def _write_more(opener: weakref.ref[Witness], first: FileAccess, rank: Witness, 
     files = files_of(rank)
     if rank is opener() and files.writing != first.path:
         files.writing = first.path
-        rank.tell(replace(first, exists=True, when=time.monotonic_ns()))
+        rank.tell(replace(first, exists=True, is_continued=True, when=time.monotonic_ns()))
     yield
 
 
@@ -229,6 +229,18 @@ def _stat(rank: Witness, path: Any, *args: Any, **options: Any) -> Any:
         rank.tell(FileAccess(rank.number, "find", name, caller.location, rank.node, exists=True))
 
 
+def _poll(rank: Witness, path: Any, *args: Any, **options: Any) -> Any:
+    yield
+    if (name := _path(path, options)) and FileCaller(sys._getframe()).polls:
+        rank.tell(Observed(rank.number, name))
+
+
+def _link(rank: Witness, src: Any, dst: Any, *args: Any, **options: Any) -> Any:
+    if name := _path(dst, options):
+        _tell(rank, "touch", name)
+    yield
+
+
 def _list(rank: Witness, path: Any = ".") -> Any:
     yield
     if name := _path(path):
@@ -261,6 +273,8 @@ _TAPS: list[tuple[Any, str, Any]] = [
     (shutil, "rmtree", _delete),
     *((os, name, _rename) for name in ("rename", "replace")),
     *((os, name, _stat) for name in ("stat", "access")),
+    (os, "lstat", _poll),
+    *((os, name, _link) for name in ("link", "symlink")),
     *((os, name, _list) for name in ("listdir", "scandir")),
     *((fcntl, name, _lock) for name in ("flock", "lockf")),
     (torch, "save", _save),

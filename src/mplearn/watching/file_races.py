@@ -14,7 +14,7 @@ from mplearn.tracing.events import Event
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import Location
 from mplearn.tracing.watches import Monitor, Sighting
-from mplearn.watching.clocks import ClockedCall, Clock, Clocks, connect
+from mplearn.watching.clocks import Clock, ClockedCall, Clocks, connect
 from mplearn.watching.file_reports import Race, as_hazard
 from mplearn.watching.file_sightings import CallWaited, FileAccess, Locked, Observed, Signalled
 
@@ -250,8 +250,13 @@ def _is_a_race(one: FileAccess, other: FileAccess) -> bool:
         return (one.exists or other.exists) and not (one.may_fail and other.may_fail)
     if one.is_intent or other.is_intent:
         return False
+    if "delete" in actions and (one.is_continued or other.is_continued):
+        return False  # an open file outlives its name
     reader = next((each for each in (one, other) if each.action == "read"), None)
-    return not (reader and (reader.may_fail or (reader.has_looked and "replace" in actions)))
+    if reader is None or actions & {"write", "append"}:
+        return True
+    # The file is whole or missing, and the reader may be ready for both.
+    return not (reader.may_fail or (reader.has_looked and "replace" in actions))
 
 
 def _is_a_cache(access: FileAccess) -> bool:

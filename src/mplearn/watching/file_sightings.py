@@ -33,6 +33,7 @@ class FileAccess(Sighting):
     is_chosen: bool = True  # the program names the path. Otherwise it is an installed package's
     may_fail: bool = False  # `exist_ok=True`, `missing_ok=True`, or a `try` around it
     has_looked: bool = False  # the rank has asked whether it exists, as one does for a cache
+    is_continued: bool = False  # more data for a file that is open already
     is_intent: bool = False  # only the test of `if not exists(path): mkdir(path)` has run
 
 

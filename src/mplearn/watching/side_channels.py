@@ -4,6 +4,7 @@ import multiprocessing.managers
 import multiprocessing.queues
 import sys
 from multiprocessing import synchronize
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -13,7 +14,7 @@ from mplearn.tracing.locations import owner_of
 from mplearn.tracing.watches import Witness
 from mplearn.watching.file_sightings import Observed, Signalled
 from mplearn.watching.rank_files import files_of
-from mplearn.watching.taps import Look
+from mplearn.watching.taps import Look, Tap
 
 _ANY_OBJECT = ("multiprocessing",)  # each process has its own copy of one, so they count as one
 
@@ -49,6 +50,13 @@ def _proxy(rank: Witness, *args: Any, **options: Any) -> Any:
     return _exchange(rank, [_ANY_OBJECT], gives=True, takes=True)
 
 
+def _lock_methods(rank: Witness, lock: Any) -> Any:
+    """Each lock has `acquire` and `release` of its own."""
+    yield
+    lock.acquire = Tap(lock.acquire, _shared(takes=True))
+    lock.release = Tap(lock.release, _shared(gives=True))
+
+
 def _child(rank: Witness, *args: Any, **options: Any) -> Any:
     """The parents of several nodes hear of one another through the ranks that they start."""
     return _exchange(rank, [_ANY_OBJECT] * (not dist.is_initialized()), gives=True, takes=True)
@@ -70,6 +78,9 @@ SIDE_CHANNELS = [
     *_each(synchronize.Barrier, "wait", _shared(gives=True, takes=True)),
     *_each(synchronize.SemLock, "__exit__", _shared(gives=True)),
     *_each(synchronize.SemLock, "__enter__", _shared(takes=True)),
+    *_each(synchronize.SemLock, "_make_methods", _lock_methods),
+    *_each(Connection, "send", _shared(gives=True)),
+    *_each(Connection, "recv", _shared(takes=True)),
     *_each(multiprocessing.managers.BaseProxy, "_callmethod", _proxy),
     *_each(BaseProcess, "start join", _child),
 ]

@@ -39,7 +39,7 @@ class Tap:
     """It is no Python function, since a class that keeps `open` would get a method."""
 
     def __init__(self, real: Any, look: Look, name: str = "") -> None:
-        functools.update_wrapper(self, real, updated=())
+        functools.update_wrapper(self, real)
         self._real, self._look, self._name = real, look, name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
