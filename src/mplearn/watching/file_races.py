@@ -19,6 +19,7 @@ from mplearn.watching.file_reports import Race, as_hazard
 from mplearn.watching.file_sightings import CallWaited, FileAccess, Locked, Observed, Signalled
 
 _KEPT_PATHS = 2048
+_KEPT_CALLS = 2048  # for each rank
 _GONE, _MAKES = ("delete", "move"), ("mkdir", "makedirs")
 _CREATES = ("write", "append", "touch", "replace", "mkdir")  # these need the folder above
 _CLASHES = {
@@ -64,11 +65,13 @@ class FileMonitor(Monitor):
         self._enqueue(event.rank, self._calls.setdefault((event.rank, event.index), ClockedCall()))
 
     def matched(self, events: list[Event]) -> None:
-        calls = [self._calls[event.rank, event.index] for event in events]
+        calls = [self._calls.setdefault((e.rank, e.index), ClockedCall()) for e in events]
         connect(events, calls)
         for event, call in zip(events, calls):
             if call.is_waited:
                 del self._calls[event.rank, event.index]
+        while len(self._calls) > _KEPT_CALLS * len(self._times):  # their waits will never be told
+            del self._calls[next(iter(self._calls))]
 
     def seen(self, sighting: Sighting) -> None:
         rank = sighting.rank
