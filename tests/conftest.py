@@ -1,4 +1,3 @@
-import gc
 import importlib.util
 import os
 import subprocess
@@ -55,6 +54,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    if config.getoption("--full"):
+        os.environ.setdefault("MPLEARN_EXAMPLES", "2")
+
+
 def pytest_report_header(config):
     lines = [f"skipped: the test files that need {', '.join(MISSING)}"] if MISSING else []
     if gpu_count():
@@ -64,18 +68,15 @@ def pytest_report_header(config):
 
 def pytest_collection_modifyitems(items):
     """A file stays on one worker, so a long one that started late would finish alone."""
-    longest = "test_trainer.py", "test_in_a_browser.py", "test_course.py", "test_exercises.py"
+    longest = "test_trainer.py", "test_in_a_browser.py", "test_exercises.py", "test_checkpoints.py"
+    longest += "test_torch_programs.py", "test_train_mlp_script.py", "test_train_encoder_script.py"
     items.sort(key=lambda item: item.path.name not in longest)
 
 
-def pytest_collection_finish():
-    """Spare each full collection from walking all of torch and transformers, for half a second."""
-    gc.collect()
-    gc.freeze()
-
-
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("full") and not item.config.getoption("--full"):
+    backend = item.callspec.params.get("on_backend") if hasattr(item, "callspec") else None
+    is_repeat = any(backend in mark.args for mark in item.iter_markers("full_on"))
+    if (item.get_closest_marker("full") or is_repeat) and not item.config.getoption("--full"):
         pytest.skip("slow: run it with --full")
     if item.get_closest_marker("gpu") and (reason := why_not_nccl(1)):
         pytest.skip(f"needs a GPU: {reason}")

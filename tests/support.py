@@ -28,6 +28,11 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-12)
 
 
+def examples(count):
+    """How many cases Hypothesis tries. `--full` doubles it."""
+    return count * int(os.environ.get("MPLEARN_EXAMPLES", "1"))
+
+
 def is_alive(pid):
     import psutil
 

@@ -43,7 +43,8 @@ def test_it_imports_nothing_that_only_notebooks_need(alone):
     assert not imported & {"matplotlib", "IPython", "ipywidgets", "nbformat"}
 
 
-@pytest.mark.parametrize("ranks", [3, *(pytest.param(n, marks=pytest.mark.full) for n in (2, 4))])
+@pytest.mark.full  # lesson 04 compares two ranks under torchrun with one device
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_the_losses_do_not_depend_on_the_number_of_ranks(alone, ranks, warm):
     first, *others = mplearn.torchrun(SCRIPT, ranks, backend="gloo")
     assert losses(first) == pytest.approx(losses(alone.stdout), abs=2e-4)

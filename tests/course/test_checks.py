@@ -35,7 +35,11 @@ def test_torchs_own_not_implemented_error_is_a_failure():
         mplearn.check("global_mean", lambda piece, group: torch.nn.Module()(piece))
 
 
-@pytest.mark.parametrize("exercise", REPAIRS, ids=lambda exercise: exercise.id)
+@pytest.mark.parametrize(
+    "exercise",
+    [pytest.param(e, marks=[pytest.mark.full] * (e.id == "repair_loss_scale")) for e in REPAIRS],
+    ids=lambda exercise: exercise.id,
+)
 def test_a_repair_is_not_started_until_its_code_changes(exercise, capsys):
     commented = exercise.broken.replace(":\n", ":  # hmm\n\n")
     answer = define(commented, exercise.answer_name)

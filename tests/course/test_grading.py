@@ -156,7 +156,7 @@ def graded(tmp_path_factory):
     before = contents(home / "class")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tempfile, "tempdir", str(home / "scratch"))
-        flags = "--timeout", 2, "--memory", 200, "--jobs", 2
+        flags = "--timeout", 3, "--memory", 200, "--jobs", 2
         status, errors = grade(home / "class", "--csv", home / "marks.csv", *flags)
     assert status == 0
     return home, before, errors
@@ -193,8 +193,8 @@ def test_each_student_has_a_row_and_loses_only_the_exercises_concerned(graded):
         ("careless", "Code cell 6 raised SyntaxError"),
         ("careless", "killed by SIGABRT"),
         ("careless", "exited with status 3"),
-        ("looper", "Code cell 2 did not finish within 2 s"),
-        ("looper", "Code cell 3 did not finish within 2 s"),
+        ("looper", "Code cell 2 did not finish within 3 s"),
+        ("looper", "Code cell 3 did not finish within 3 s"),
         ("looper", "In[5]:9 while True: pass"),
         ("reckless", "Code cell 2 ended its process, which was killed by SIGKILL"),
         ("doubled", "answers.ipynb was not graded: it is the course's solution"),

@@ -1,6 +1,7 @@
 """Every lesson has the same ending, and the code that it points to exists."""
 
 import ast
+import functools
 import re
 import subprocess
 import sys
@@ -51,6 +52,11 @@ def names_in(node, prefix=""):
                 yield from names_in(child, prefix)
 
 
+@functools.cache  # many lessons point to the same few long files
+def names_of(source):
+    return set(names_in(ast.parse(source)))
+
+
 def missing(package, folder):
     """The pointers into `package` that lead nowhere."""
     lost = []
@@ -59,7 +65,7 @@ def missing(package, folder):
         assert pointers, lesson
         for file, names in pointers:
             path = folder / file
-            found = set(names_in(ast.parse(path.read_bytes()))) if path.is_file() else set()
+            found = names_of(path.read_bytes()) if path.is_file() else set()
             wanted = re.findall(r"`(.*?)`", names)
             lost += [(lesson, file, name) for name in wanted or ["?"] if name not in found]
     return lost

@@ -45,7 +45,10 @@ def test_a_bad_flag_gets_one_line(flags, phrase, monkeypatch, capsys):
     assert phrase in line
 
 
-@pytest.mark.parametrize("exercise_id", CORRECT)
+@pytest.mark.parametrize(
+    "exercise_id",
+    [pytest.param(id, marks=[pytest.mark.full] * ("dropout" not in id)) for id in CORRECT],
+)
 def test_a_right_answer_passes_with_another_seed(exercise_id):
     assert grade(find(exercise_id), CORRECT[exercise_id][0], Setting(seed=3)).passed
 

@@ -58,6 +58,7 @@ def test_a_wrapper_that_attends_alone_is_shown_its_wrong_tokens():
     assert report.findings[0].tokens.wrong_tokens() == list(range(10, 29))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("exercise_id", CORRECT)
 def test_a_right_answer_passes_with_another_seed(exercise_id):
     result = grade(find(exercise_id), CORRECT[exercise_id][0], Setting(seed=3))

@@ -1,6 +1,7 @@
 """`mplearn check`, on notebooks as learners leave them."""
 
 import json
+from dataclasses import replace
 
 import nbformat
 import pytest
@@ -40,8 +41,12 @@ def test_every_solution_passes(path, on_backend, request, warm):
     on_a_cpu = on_backend(4)["backend"] != "nccl"
     if on_a_cpu and path != LESSON_04 and not request.config.getoption("--full"):
         pytest.skip("slow: run it with --full. nbval runs every solution in the simulator")
-    found = verdicts(path, seconds=600, seed=7, **on_backend(4))
-    assert {verdict.status for verdict in found.values()} == {"passed"}, found
+    submission = Submission.read(path)
+    if on_backend(4)["backend"] == "gloo" and not request.config.getoption("--full"):
+        submission = replace(submission, exercises=submission.exercises[:1])
+    job = GradingJob(submission, Setting(seed=7, **on_backend(4)), Limits(600))
+    found = examine(job).verdicts
+    assert {verdict.status for verdict in found} == {"passed"}, found
 
 
 @pytest.mark.parametrize(

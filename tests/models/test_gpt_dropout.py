@@ -49,6 +49,7 @@ def replicas_agree(group, rank, n, device):
         full.train()
 
 
+@pytest.mark.full_on("gloo")
 def test_replicas_agree_and_recomputing_changes_nothing(on_backend):
     run_in_group(replicas_agree, *GROUPS[-1], **on_backend(4))
 

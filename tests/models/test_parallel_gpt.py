@@ -94,6 +94,7 @@ def each_method(*place):
     context_parallel(*place)
 
 
+@pytest.mark.full_on("sim")
 def test_equals_one_device(on_backend):
     run_in_group(each_method, *GROUPS[-1], **on_backend(4))
 
@@ -102,11 +103,13 @@ def test_on_one_rank():
     run_in_group(each_method, 1, [0])
 
 
+@pytest.mark.full_on("gloo")
 def test_on_two_ranks_and_under_the_device_check(on_backend):
     options = on_backend(2)
     run_in_group(each_method, 2, [0, 1], **options | ({"gpus": True} if is_sim(options) else {}))
 
 
+@pytest.mark.full_on("gloo")
 def test_tensor_sequence_and_context_together(on_backend):
     def check(_group, rank, n, device):
         mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=("cp", "tp"))

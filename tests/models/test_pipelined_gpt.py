@@ -61,10 +61,12 @@ def with_everything(_group, rank, n, device):
         check_step(config, shard, device, is_packed=n == 8 or not config.has_rope)
 
 
+@pytest.mark.full_on("gloo")
 def test_with_tensor_and_sequence_parallelism(on_backend):
     run_in_group(with_everything, 4, [0, 1, 2, 3], **on_backend(4))
 
 
+@pytest.mark.full  # the trainer's tests combine these too
 def test_with_context_parallelism_too_under_the_device_check():
     run_in_group(with_everything, 8, list(range(8)), gpus=True)
 

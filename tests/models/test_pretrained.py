@@ -157,12 +157,12 @@ def test_a_folder_matches_transformers(folder, on_backend, tmp_path):
 @pytest.mark.parametrize(
     ("name", "ranks", "backend"),
     [
-        (DISTILGPT2, [3], "sim"),
-        pytest.param(DISTILGPT2, [2, 4], "sim", marks=pytest.mark.full),
-        pytest.param(DISTILGPT2, [2, 3, 4], "gloo", marks=pytest.mark.full),
-        pytest.param(GPT2, [2, 3, 4], "sim", marks=pytest.mark.full),
+        (DISTILGPT2, [2, 3, 4], "sim"),
+        (DISTILGPT2, [2, 3, 4], "gloo"),
+        (GPT2, [2, 3, 4], "sim"),
     ],
 )
+@pytest.mark.full  # lesson 06 runs real weights, and a small folder is compared above
 def test_real_weights_match_transformers(name, ranks, backend, tmp_path):
     runs = [(n, {"backend": backend}) for n in ranks]
     assert_matches_transformers(downloaded(name), runs, torch.float32, 2e-4, tmp_path)

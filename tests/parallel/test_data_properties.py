@@ -3,9 +3,10 @@ from hypothesis import strategies as st
 
 from tests.parallel.oracle import run_in_group
 from tests.parallel.test_data import check_training
+from tests.support import examples
 
 
-@settings(max_examples=15)
+@settings(max_examples=examples(8))
 @given(
     st.integers(2, 5), st.integers(0, 3), st.integers(2, 6), st.integers(1, 2), st.integers(1, 999)
 )

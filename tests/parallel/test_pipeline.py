@@ -168,6 +168,7 @@ def check_auxiliary_losses(group, rank, n, device):
     assert_auxiliary_losses_match(model, build_schedule("zb-h1", n, 3), group, tokens, targets)
 
 
+@pytest.mark.full_on("gloo")
 def test_auxiliary_losses_match_one_device(on_backend):
     run_in_group(check_auxiliary_losses, 4, [1, 2, 3], **on_backend(4))
 

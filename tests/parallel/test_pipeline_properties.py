@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from mplearn.parallel.pipeline import Schedule, Step, find_problems, partition, time_schedule
 from tests.parallel.oracle import run_in_group
 from tests.parallel.pipeline_models import assert_step_matches, language_model, pipeline_of
+from tests.support import examples
 
 
 def may_follow(step, done, stages):
@@ -40,7 +41,7 @@ def valid_schedules(draw):
     return Schedule(rows)
 
 
-@settings(max_examples=40)
+@settings(max_examples=examples(20))
 @given(valid_schedules(), st.integers(1, 6), st.booleans(), st.integers(0, 1))
 def test_any_valid_schedule_gives_one_devices_gradients_with_no_hazard(
     schedule, samples, recompute, outsiders

@@ -54,10 +54,12 @@ def test_outputs_and_gradients_equal_one_devices(world_size, members):
     run_in_group(check_exact, world_size, members)
 
 
+@pytest.mark.full_on("sim")
 def test_a_subgroup_is_exact_on_every_backend(on_backend):
     run_in_group(check_exact, 4, [1, 2, 3], **on_backend(4))
 
 
+@pytest.mark.full_on("sim")
 def test_a_ring_of_two_sends_to_the_rank_that_it_receives_from(on_backend):
     run_in_group(check_exact, 2, [0, 1], **on_backend(2))
 

@@ -74,9 +74,10 @@ def test_zigzag_evens_the_flops(ranks, device):
 @pytest.mark.parametrize(
     "options", [{"causal": True, "zigzag": True}, {"dropout": 0.1}], ids=["fused", "readable"]
 )
-def test_the_rings_memory_is_flat_from_2_to_16_ranks(options):
+@pytest.mark.parametrize("most", [6, pytest.param(16, marks=pytest.mark.full)])
+def test_the_rings_memory_is_flat_from_2_ranks_on(options, most):
     tokens = 16
-    runs = [measure(ring_attention, ranks, tokens * ranks, **options) for ranks in (2, 3, 16)]
+    runs = [measure(ring_attention, ranks, tokens * ranks, **options) for ranks in (2, 3, most)]
     assert len({max(used.peak_bytes for used in run.usage) for run in runs}) == 1
     tensor = (
         4 * BATCH * tokens * HIDDEN

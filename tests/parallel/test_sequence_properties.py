@@ -4,9 +4,10 @@ from hypothesis import strategies as st
 from mplearn.parallel.sequence import ReadableKernel, ring_attention, ulysses_attention
 from tests.parallel.attention_oracle import MASKS, assert_exact
 from tests.parallel.oracle import run_in_group
+from tests.support import examples
 
 
-@settings(max_examples=30)
+@settings(max_examples=examples(15))
 @given(
     ranks=st.integers(1, 5),
     length=st.integers(1, 23),

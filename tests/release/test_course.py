@@ -22,8 +22,9 @@ def statuses(cli, notebooks):
     return {entry["id"]: entry["status"] for entry in json.loads(done.stdout)["exercises"]}
 
 
-def test_every_third_notebooks_solutions_pass(course, cli):
-    assert set(statuses(cli, files("solutions/", ".ipynb")[1::3]).values()) == {"passed"}
+def test_two_notebooks_solutions_pass(course, cli):
+    changed_most = "solutions/04_column_and_row.ipynb", "solutions/11_long_context.ipynb"
+    assert set(statuses(cli, changed_most).values()) == {"passed"}
 
 
 @pytest.mark.full

@@ -3,14 +3,13 @@
 To search further: `MPLEARN_EXAMPLES=50 pytest ...` tries 50 times as many programs.
 """
 
-import os
-
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
 import mplearn
+from tests import support
 from tests.simulator import generated
 from tests.simulator.generated import execute, expected_events, expected_results
 
@@ -21,7 +20,7 @@ programs = st.composite(generated.draw_program)
 
 def examples(count):
     return settings(
-        max_examples=count * int(os.environ.get("MPLEARN_EXAMPLES", "1")),
+        max_examples=support.examples(count),
         suppress_health_check=[HealthCheck.too_slow, HealthCheck.filter_too_much],
         phases=[Phase.generate, Phase.shrink],
         report_multiple_bugs=False,
@@ -32,7 +31,7 @@ def run(program, **options):
     return mplearn.run(execute, len(program.scripts), args=(program.scripts,), **options)
 
 
-@examples(50)
+@examples(25)
 @given(programs())
 def test_a_sound_program_is_not_flagged_and_computes_what_the_model_does(program):
     first = run(program)
@@ -46,7 +45,7 @@ def test_a_sound_program_is_not_flagged_and_computes_what_the_model_does(program
 GLOO_KINDS = [k for k in generated.KINDS if k != "all_to_all" or torch.__version__ >= "2.13"]
 
 
-@settings(examples(4), phases=[Phase.generate])
+@settings(examples(3), phases=[Phase.generate])
 @given(programs(including=tuple(dict.fromkeys(GLOO_KINDS)), kinds=GLOO_KINDS))
 def test_gloo_gives_the_same_results_and_trace(program):
     real, simulated = run(program, backend="gloo"), run(program)
@@ -122,7 +121,7 @@ def findings(program, **options):
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
 def test_a_single_fault_is_flagged(fault):
-    @examples(12)
+    @examples(6)
     @given(faulty_programs(fault))
     def check(rank_and_program):
         found = findings(rank_and_program[1])
@@ -139,7 +138,7 @@ def test_a_single_fault_is_flagged(fault):
 @pytest.mark.parametrize("options", ELSEWHERE, ids=str)
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
 def test_a_single_fault_is_flagged_in_processes_too(fault, options):
-    @settings(examples(2), phases=[Phase.generate])
+    @settings(examples(1), phases=[Phase.generate])
     @given(faulty_programs(fault))
     def check(rank_and_program):
         found = findings(rank_and_program[1], **options)

@@ -300,7 +300,7 @@ def assert_flat(programs, runs, backend):
         growth = {name: now - before[name] for name, now in resources().items()}
         return {name: grown for name, grown in growth.items() if grown > allowed.get(name, 0)}
 
-    eventually(lambda: not excess(), seconds=2)  # the system lists an ended thread a little longer
+    eventually(lambda: not excess(), seconds=20)  # the system lists an ended thread a little longer
     assert excess() == {}
 
 

@@ -66,6 +66,7 @@ def test_layout_after_layout_under_the_device_check(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["step-00000004", "step-00000006"]
 
 
+@pytest.mark.full_on("sim")
 def test_on_each_backend(tmp_path, on_backend):
     layouts = [{"dp": 3, "zero": 2}, {"tp": 2, "sequence_parallel": True}]
     assert_relay_trains_as_one_device(tmp_path, layouts, on_backend)

@@ -45,8 +45,8 @@ def combined(names):
     return {key: value for name in names for key, value in FEATURES[name].items()}
 
 
-def covering_every_pair():
-    """A few combinations, of up to 8 ranks, such that every pair of features meets in one."""
+def covering(pairs):
+    """A few combinations, of up to 8 ranks, such that each of the pairs meets in one."""
     combinations = (
         tuple(filter(None, c)) for c in itertools.product(*([None, *m] for m in METHODS))
     )
@@ -55,13 +55,18 @@ def covering_every_pair():
         for names in sorted(combinations, key=len)
         if Layout(**combined(names)).ranks <= 8
     }
-    left = set(PAIRS)
+    left = set(pairs)
     while left:
         yield (best := max(pairs_in, key=lambda names: len(pairs_in[names] & left)))
         left -= pairs_in[best]
 
 
-COVERING = [*covering_every_pair()]
+# These are simpler relatives of ZeRO-1, 1F1B and ZB-V. Without --full, they meet only a few features.
+ALIKE = {"dp", "gpipe", "zb-h1"}
+A_FEW = [("dp", "gpipe"), ("dp", "tp"), ("zero3", "zb-h1"), ("ring", "zb-h1")]
+ALWAYS = [*covering([pair for pair in PAIRS if not ALIKE & set(pair)] + A_FEW)]
+COVERING = [*dict.fromkeys([*ALWAYS, *covering(PAIRS)])]
+AMONG_THE_PAIRS = pytest.mark.full_on("sim")
 
 
 def batches(steps):
@@ -110,7 +115,8 @@ def assert_trains_as_one_device(degrees, config, steps, **options):
 @both_models
 @pytest.mark.parametrize("names", COVERING, ids="+".join)
 def test_every_pair_of_features_under_the_device_check(names, config, request):
-    if COVERING.index(names) % 2 != (config is LLAMA) and not request.config.getoption("--full"):
+    has_turn = names in ALWAYS and ALWAYS.index(names) % 2 == (config is LLAMA)
+    if not has_turn and not request.config.getoption("--full"):
         pytest.skip("slow: run it with --full. The two models take turns")
     assert_trains_as_one_device(combined(names), config, 2, gpus=True)
 
@@ -122,21 +128,19 @@ def test_every_pair_alone_for_ten_steps(names, config):
     assert_trains_as_one_device(combined(names), config, STEPS, gpus=True)
 
 
+@pytest.mark.full  # lesson 13 also trains with every method at once, and compares with one device
 @both_models
 @pytest.mark.parametrize(
     "degrees",
     [
         {"zero": 3, "schedule": "zb-v", "recompute": "full"},
-        pytest.param({"zero": 1, "cp_method": "ulysses", "chunks": 2}, marks=pytest.mark.full),
-        pytest.param({"zero": 2, "recompute": "selective"}, marks=pytest.mark.full),
+        {"zero": 1, "cp_method": "ulysses", "chunks": 2},
+        {"zero": 2, "recompute": "selective"},
     ],
     ids=str,
 )
-def test_everything_at_once_on_16_ranks(degrees, config, request):
-    if config is not LLAMA and not request.config.getoption("--full"):
-        pytest.skip("slow: run it with --full. The two models take turns")
-    steps = STEPS if request.config.getoption("--full") else 3
-    assert_trains_as_one_device(EVERYTHING | degrees, config, steps)
+def test_everything_at_once_on_16_ranks(degrees, config):
+    assert_trains_as_one_device(EVERYTHING | degrees, config, STEPS)
 
 
 @pytest.mark.parametrize(
@@ -144,9 +148,11 @@ def test_everything_at_once_on_16_ranks(degrees, config, request):
     [
         {},
         {"dp": 3, "zero": 3},
-        {"cp": 3, "zero": 1},
-        {"dp": 2, "pp": 2, "zero": 1, "schedule": "zb-h1"},
-        {"tp": 2, "cp": 2, "sequence_parallel": True, "zero": 2},
+        pytest.param({"cp": 3, "zero": 1}, marks=pytest.mark.full_on("gloo")),
+        pytest.param({"dp": 2, "pp": 2, "zero": 1, "schedule": "zb-h1"}, marks=AMONG_THE_PAIRS),
+        pytest.param(
+            {"tp": 2, "cp": 2, "sequence_parallel": True, "zero": 2}, marks=AMONG_THE_PAIRS
+        ),
     ],
     ids=str,
 )

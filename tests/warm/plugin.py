@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import py_compile
 import shlex
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from mplearn.launch import children
 from mplearn.launch.backends import gpu_count, python_environment
 
 HERE = Path(__file__).parent
@@ -34,7 +36,9 @@ def serving():
         client = [sys.executable, "-ISB", str(HERE / "client.py"), address, "\n".join(honoured)]
         python.write_text(f'#!/bin/sh\nexec {shlex.join(client)} "$@"\n')
         python.chmod(0o700)
-        command = [sys.executable, "-P", HERE / "server.py", str(listener.fileno()), python]
+        # The server's frames lie under a fork's. By this name they are Python's, not the program's.
+        server = py_compile.compile(HERE / "server.py", f"{folder}/server.pyc", "<frozen warm>")
+        command = [sys.executable, "-P", server, str(listener.fileno()), python]
         options = {"env": environment, "pass_fds": [listener.fileno()], "process_group": 0}
         with subprocess.Popen(command, stdin=subprocess.PIPE, **options):
             listener.close()
@@ -58,6 +62,20 @@ def warm_python():
 def warm(monkeypatch):
     """Every Python that this test starts, through mplearn or by `sys.executable`, is a warm one."""
     monkeypatch.setattr(sys, "executable", warm_python())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_fork_server():
+    """mplearn's own fork server, from which ranks and graders come, is a warm Python too."""
+
+    def start(imports, real=children._Server):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys, "executable", warm_python())
+            return real(imports)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(children, "_Server", start)
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

@@ -14,16 +14,24 @@ import socket
 import sys
 import types
 
-# Nothing here may depend on the caller's environment as it is imported, as matplotlib does.
+# Nothing here may depend on the caller's environment as it is imported, unless `become` mends that.
 PRELOADED = [
     "torch",
     "torch._dynamo",
     "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.nn",
+    "torch.distributed.optim",
+    "torch.distributed.pipelining",
     "torch.distributed.run",
     "torch.distributed.tensor",
     "numpy.random",
     "sklearn.datasets",
     "ipykernel.kernelapp",
+    "matplotlib.backends.backend_agg",
+    "matplotlib.figure",
+    "rich.console",
+    "typer",
 ]
 
 
@@ -90,6 +98,8 @@ def become(descriptors, numbers, folder, environment, flags):
         setattr(sys, f"__{name}__", stream)
     sys.modules["torch"].seed()  # or every fork would draw the same numbers
     sys.modules["numpy.random"].seed()
+    if "matplotlib" in sys.modules and (backend := environment.get("MPLBACKEND")):
+        sys.modules["matplotlib"].rcParams["backend"] = backend
 
 
 def run(flags, arguments):
@@ -113,10 +123,12 @@ def run(flags, arguments):
 
 if __name__ == "__main__":
     listening, sys.executable = socket.socket(fileno=int(sys.argv[1])), sys.argv[2]
+    gc.disable()  # imports make little garbage, and searching for it is a quarter of their time
     for module in PRELOADED:
         with contextlib.suppress(ModuleNotFoundError):  # a machine may have no Jupyter
             importlib.import_module(module)
     gc.freeze()  # or each fork's first collection would copy all of torch's objects
+    gc.enable()
     *process, command = serve(listening)
     become(*process)
     run(process[-1], command)

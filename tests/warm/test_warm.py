@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import pytest
+import torch.distributed as dist
 
+import mplearn
 from tests.support import eventually, is_alive
 from tests.warm.plugin import warm_python
 
@@ -51,3 +53,8 @@ def test_a_signal_reaches_the_program(number):
 def test_what_a_fork_cannot_honour_gets_a_fresh_python(flags, variables):
     code = "import sys; sys.exit('torch' in sys.modules)"
     subprocess.run([warm_python(), *flags, "-c", code], env=os.environ | variables, check=True)
+
+
+def test_a_ranks_stack_has_no_line_of_the_server():
+    run = mplearn.run(lambda: dist.barrier(), 1, backend="gloo")
+    assert [line.file for line in run.trace[0][0].stack] == [__file__]

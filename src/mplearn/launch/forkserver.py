@@ -83,7 +83,6 @@ def _fork(channel: int, stdout: int, stderr: int, leash_end: int, ours: list[Any
     leash = Connection(leash_end)
     imports, grace = leash.recv()
     _import(imports)
-    gc.freeze()  # or a child's first collection would copy all of torch's objects
     if (pid := os.fork()) == 0:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -100,9 +99,12 @@ def _fork(channel: int, stdout: int, stderr: int, leash_end: int, ours: list[Any
 
 
 def _import(modules: list[str]) -> None:
+    gc.disable()  # imports make little garbage, and searching for it is a quarter of their time
     for module in modules:
         with contextlib.suppress(Exception):  # a child that needs it will say what is wrong
             importlib.import_module(module)
+    gc.freeze()  # or a child's first collection would copy all of torch's objects
+    gc.enable()
 
 
 def _be_child(channel: int, stdout: int, stderr: int) -> NoReturn:
