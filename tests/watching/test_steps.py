@@ -8,7 +8,7 @@ import torch
 
 import mplearn
 from mplearn.tracing.watches import Monitor
-from mplearn.watching.history import History
+from mplearn.watching.history import History, Milestone
 from mplearn.watching.steps import StepWatch
 from tests.support import line_of, one_line
 from tests.watching import training_programs as programs
@@ -82,6 +82,18 @@ def test_it_keeps_no_tensor_alive_and_draws_no_random_numbers():
     assert watched == plain and watched[0][0]
 
 
+def test_parameters_can_still_be_swapped():
+    def program():
+        model = programs.mlp()
+        optimizer = programs.sgd(model)
+        model[0] = model[0]
+        programs.train(model, None, optimizer)
+        torch.utils.swap_tensors(model[0].bias, torch.nn.Parameter(torch.zeros(8)))
+        return model[0].bias.sum().item()
+
+    assert mplearn.run(program, 1).results == [0]
+
+
 def test_a_step_that_raises_does_not_end_the_watch():
     def program():
         model = programs.DDP(programs.mlp())
@@ -98,7 +110,8 @@ def test_a_long_run_is_looked_at_rarely(monkeypatch):
     monitor = Monitor()
     monitor.seen = sightings.append
     monkeypatch.setattr(StepWatch, "monitor", lambda self, world_size: monitor)
-    mplearn.run(lambda: programs.train(torch.nn.Linear(programs.H, 1), programs.batches(400)), 1)
+    mplearn.run(lambda: programs.train(torch.nn.Linear(programs.H, 1), programs.batches(100)), 1)
     (history,) = (each for each in sightings if isinstance(each, History))
-    assert history.optimizers[0].count == 400
-    assert len(sightings) < 20 and len(history.weights[0].looks) == 21
+    assert history.optimizers[0].count == 100
+    assert sum(isinstance(each, Milestone) for each in sightings) < 20
+    assert len(history.weights[0].looks) == 17

@@ -22,6 +22,7 @@ from torch.utils.data import (
 )
 
 from mplearn.parallel import (
+    ParallelMLP,
     all_gather,
     all_to_all,
     copy_to_group,
@@ -380,6 +381,14 @@ def tensor_parallel(clips):
         batches(seed=0),
         before=lambda _: nn.utils.clip_grad_norm_(model.parameters(), limit) < 0,
     )
+
+
+@drifts("times that on rank 0")
+def local_clipping_whose_drift_fades():
+    torch.manual_seed(0)
+    model, x = ParallelMLP(H, [8], 4), batches(1, seed=0)[0]
+    clip = functools.partial(nn.utils.clip_grad_norm_, list(model.parameters()))
+    train(model, [x] * 20, sgd(model, 1.0), before=lambda step: clip(0.1) < 0)
 
 
 @drifts("their shards did not")

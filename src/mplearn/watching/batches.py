@@ -36,7 +36,8 @@ class FirstBatches:
             self._next = self._next._replace(inputs=(*self._next.inputs, inputs))
         elif inputs is not None:
             shape = tuple(data[0].shape)
-            self._next = BatchSeen(nearest_line(), shape, inputs, (inputs,), None, "loader")
+            line = self.seen[0].line if self.seen else nearest_line()
+            self._next = BatchSeen(line, shape, inputs, (inputs,), None, "loader")
             if not self.from_loader:
                 is_noise = self._has_drawn(data[0].numel() // 2)
                 self._next = self._next._replace(origin="noise" if is_noise else "unknown")
@@ -45,8 +46,8 @@ class FirstBatches:
         if self._next:
             self.seen.append(self._next._replace(loss=checksum(_tensors_in(outputs))))
         self._passes += 1
+        self._rng = [] if self.from_loader else _rng_states()
         self._next, self.from_loader, self.wants_more = None, False, self._passes < _KEPT_BATCHES
-        self._rng = _rng_states()
 
     def _has_drawn(self, count: int) -> bool:
         """Whether the rank has drawn so many random numbers that they are the batch itself."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import Location
-from mplearn.watching.history import WRONG_EVERYWHERE, History, Look, Weight
+from mplearn.watching.history import WRONG_EVERYWHERE, History, Weight
 from mplearn.watching.links import Links
 from mplearn.watching.replicas import RankPair, common_steps
 from mplearn.watching.samples import are_proportional, gap, largest
@@ -40,7 +41,10 @@ def find_drifts(histories: dict[int, History], links: Links) -> list[Drift]:
                 pairs[a.rank, b.rank] = RankPair(histories[a.rank], histories[b.rank], links)
             pair = pairs[a.rank, b.rank]
             drift.relation, drift.evidence = pair.relation, pair.why_replicas(a, b) or ""
-            if drift.evidence and not _is_harmless(drift, histories[a.rank]):
+            history = histories[a.rank]
+            if drift.evidence and not (
+                _is_averaged(drift, history) or _is_rounding(drift, history)
+            ):
                 drifts.append(drift)
     return drifts
 
@@ -90,43 +94,33 @@ def _first_difference(a: Weight, b: Weight) -> Drift | None:
     return None
 
 
-def _is_harmless(drift: Drift, history: History) -> bool:
+def _is_averaged(drift: Drift, history: History) -> bool:
+    """Local SGD averages the weights between steps, and ZeRO gathers them."""
     a, b = drift.a, drift.b
     rewritten = max(a.steps.rewritten_after, b.steps.rewritten_after)
     if rewritten > drift.equal_at or (rewritten and a.steps.count != b.steps.count):
-        return True  # local SGD averages the weights, and ZeRO gathers them
-    rounds = {
-        w.steps for w in history.weights if (w.key[:-1], w.steps.line) == (a.key[:-1], a.steps.line)
-    }
-    if not a.declared_by and (len(rounds) > 1 or a.steps.is_summed_at_the_end):
-        return True  # federated learning trains a new copy in each round, and averages the copies
-    x, y = a.looks.get(drift.step), b.looks.get(drift.step)
-    if x and y and x.before == y.before and x.settings == y.settings and _have_grads(x, y):
-        looks = [w.looks[drift.step] for w in history.weights if drift.step in w.looks]
-        noise = max(_ROUNDING, 2 * torch.finfo(a.key.dtype).eps) * max(
-            largest(look.grad or b"") for look in looks
-        )
-        if x.grad != y.grad and gap(x.grad or b"", y.grad or b"") <= noise < float("inf"):
+        return True
+    # Federated learning trains a new copy in each round, and averages the copies.
+    copies = (w for w in history.weights if w.key._replace(copy=0) == a.key._replace(copy=0))
+    rounds = {weight.steps for weight in copies if weight.steps.line == a.steps.line}
+    return len(rounds) > 1 or (a.steps.is_summed_at_the_end and not a.declared_by)
+
+
+def _is_rounding(drift: Drift, history: History) -> bool:
+    a, b, step = drift.a, drift.b, drift.step
+    x, y = a.looks.get(step), b.looks.get(step)
+    # Adam can turn the rounding of a gradient that should be zero into a whole step.
+    if x and y and x.before == y.before and x.settings == y.settings and x.grad and y.grad:
+        size = max(largest(w.looks[step].grad or b"") for w in history.weights if step in w.looks)
+        noise = size * max(_ROUNDING, 2 * torch.finfo(a.key.dtype).eps)
+        if 0 < gap(x.grad, y.grad) <= noise < math.inf:
             return True
-    end_a, end_b = _ends(a, b)
-    return (
-        gap(end_a, end_b) <= _VISIBLE * min(gap(a.start, end_a), gap(b.start, end_b)) < float("inf")
+    seen = [(a.looks[each].after, b.looks[each].after) for each in common_steps(a, b)]
+    return all(
+        gap(mine, theirs) <= _VISIBLE * gap(a.start, mine) < math.inf
+        for mine, theirs in (*seen, (a.last, b.last))
+        if len(mine) == len(theirs) == len(a.start)
     )
-
-
-def _have_grads(x: Look, y: Look) -> bool:
-    return bool(x.grad and y.grad and len(x.grad) == len(y.grad))
-
-
-def _ends(a: Weight, b: Weight) -> tuple[bytes, bytes]:
-    if len(a.last) == len(b.last) == len(a.start):
-        return a.last, b.last
-    step = [
-        s
-        for s in common_steps(a, b)
-        if len(a.looks[s].after) == len(b.looks[s].after) == len(a.start)
-    ][-1]
-    return a.looks[step].after, b.looks[step].after
 
 
 def drift_hazards(drifts: list[Drift]) -> Iterator[Hazard]:
@@ -134,7 +128,7 @@ def drift_hazards(drifts: list[Drift]) -> Iterator[Hazard]:
     for drift in drifts:
         by_line[drift.a.steps.line].append(drift)
     for line, found in by_line.items():
-        first = min(found, key=lambda drift: drift.step)
+        first = min(found, key=lambda drift: (drift.step, drift.relation != "data"))
         a, b = first.a, first.b
         ranks = sorted({w.rank for d in found if d.a is a for w in (d.a, d.b)})
         also = f" (on rank {b.rank} it is {b})" if a.name != b.name else ""
@@ -191,8 +185,8 @@ def _cause(drift: Drift) -> tuple[str, str]:
     if x.grad == y.grad:
         cause = "The gradients and the optimizer's settings were equal, but the updates were not."
         return cause, "Give every rank the same optimizer state. Load it on every rank."
-    if _have_grads(x, y) and are_proportional(x.grad or b"", y.grad or b""):
-        ratio = largest(y.grad or b"") / largest(x.grad or b"")
+    if x.grad and y.grad and are_proportional(x.grad, y.grad):
+        ratio = largest(y.grad) / largest(x.grad)
         cause = f"On rank {b.rank} the gradient was {ratio:.4g} times that on rank {a.rank}."
         fix = (
             "Scale the gradients by the same factor on every rank. To clip them, all-reduce the "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-import weakref
 from types import FrameType
 from typing import Any, Literal
 
@@ -15,13 +14,14 @@ from torch.optim import Optimizer
 
 from mplearn.torch_internals.operators import unobserved
 from mplearn.torch_internals.training_loop import has_overflowed
+from mplearn.tracing.events import Event
 from mplearn.tracing.locations import nearest_line, walk
 from mplearn.tracing.recorder import calls_so_far
 from mplearn.tracing.watches import Witness
 from mplearn.watching.batches import FirstBatches
 from mplearn.watching.history import History, Milestone, Steps
 from mplearn.watching.models import Models
-from mplearn.watching.optimizers import OptimizerTrack, is_looked_at, parameters_of
+from mplearn.watching.optimizers import OptimizerTrack, is_looked_at
 from mplearn.watching.same_order import Epochs
 from mplearn.watching.stale import StaleOptimizers
 
@@ -37,18 +37,21 @@ class LoopFollower:
         self._models, self._batches, self._epochs = Models(), FirstBatches(), Epochs()
         self._stale = StaleOptimizers(self._models)
         self._tracks: list[OptimizerTrack] = []
-        self._by_id: dict[int, tuple[weakref.ref[Optimizer], OptimizerTrack]] = {}
+        self._by_id: dict[int, OptimizerTrack] = {}
         self._backward_passes = 0
         self._overflows: list[int] = []
         self._milestone, self._milestones_left = "", 0
         self._step: FrameType | None = None  # of the outermost step, since optimizers wrap others
         self._calls_before_update = 0
-        self._summed = 0
+        self._summed, self._last_call = 0, -1
 
     def made_optimizer(self, optimizer: Optimizer) -> None:
         if not self._track_of(optimizer) and len(self._tracks) < _KEPT_OPTIMIZERS:
-            self._tracks.append(OptimizerTrack(Steps(self._rank.number, nearest_line())))
-            self._by_id[id(optimizer)] = weakref.ref(optimizer), self._tracks[-1]
+            track = OptimizerTrack(
+                optimizer, Steps(self._rank.number, nearest_line()), self._models
+            )
+            self._tracks.append(track)
+            self._by_id[id(optimizer)] = track
             self._milestones_left = _MILESTONES
 
     def made_ddp(self, ddp: DistributedDataParallel) -> None:
@@ -62,8 +65,11 @@ class LoopFollower:
         self._batches.from_loader = True
         self._epochs.fetched(dataset, sampler, indices, number)
 
-    def summed(self, numbers: int) -> None:
-        self._summed += numbers
+    def started(self, event: Event) -> None:
+        if event.op in ("sum", "avg"):
+            self._summed += math.prod(event.shape)
+        if event.phase != "backward":  # so it may bring new weights
+            self._last_call = event.index
 
     def before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if id(module) not in self._models.called:
@@ -82,7 +88,7 @@ class LoopFollower:
             with unobserved():
                 self._batches.before_backward(outputs)
                 if self._backward_passes == 2 and not self._tracks[0].weights:
-                    self._meet_first_optimizer()
+                    self._meet_idle_optimizer()
 
     def after_backward(self) -> None:
         self._calls_before_update = calls_so_far()  # a closure runs inside the step
@@ -105,18 +111,15 @@ class LoopFollower:
             self._step, self._calls_before_update = frame, calls_so_far()
             if not track.steps.count:
                 track.steps.line, self._milestones_left = nearest_line(), _MILESTONES
-            track.before_step(optimizer)
+            track.before_step(optimizer, self._last_call)
 
     def after_step(self, optimizer: Optimizer) -> None:
         if self._step is not sys._getframe(2) or not (track := self._track_of(optimizer)):
             return
         self._step, calls = None, calls_so_far()
         with unobserved():
-            is_look = is_looked_at(track.steps.count + 1)
-            if is_look:
-                self._meet(optimizer, track)
             track.after_step(self._backward_passes, calls, calls - self._calls_before_update)
-            if is_look:
+            if is_looked_at(track.steps.count):
                 self._stale.look(track, self._tracks)
         track.steps.summed = self._summed
         self._epochs.stepped(track.steps)
@@ -128,7 +131,7 @@ class LoopFollower:
         with unobserved():
             for track in self._tracks:
                 track.last_look()
-                size = sum(math.prod(weight.shape) for _, weight in track.weights.values())
+                size = sum(math.prod(weight.shape) for weight in track.weights)
                 steps = track.steps
                 steps.is_summed_at_the_end = steps.summed < size <= self._summed - steps.summed
             for hazard in (*self._stale.hazards(), *self._epochs.hazards(self._rank.number)):
@@ -136,7 +139,7 @@ class LoopFollower:
         history = History(
             self._rank.number,
             [track.steps for track in self._tracks],
-            [weight for track in self._tracks for _, weight in track.weights.values()],
+            [weight for track in self._tracks for weight in track.weights],
             self._batches.seen,
             self._backward_passes,
             self._overflows,
@@ -146,22 +149,13 @@ class LoopFollower:
         self._rank.tell(history)
 
     def _track_of(self, optimizer: Optimizer) -> OptimizerTrack | None:
-        known = self._by_id.get(id(optimizer))
-        return known[1] if known and known[0]() is optimizer else None
+        track = self._by_id.get(id(optimizer))
+        return track if track and track.optimizer() is optimizer else None
 
-    def _meet(self, optimizer: Optimizer, track: OptimizerTrack) -> None:
-        """Describe the parameters that are new to the track."""
-        new = {n: p for n, p in enumerate(parameters_of(optimizer)) if not track.knows(p)}
-        if new:
-            for parameter, weight in zip(new.values(), self._models.describe(new, track.steps)):
-                track.add(parameter, weight)
-            track.end_with([optimizer, *self._models.roots()])
-
-    def _meet_first_optimizer(self) -> None:
-        """For a rank that never steps."""
-        for reference, track in self._by_id.values():
-            if track is self._tracks[0] and (optimizer := reference()) and self._models.ddps:
-                self._meet(optimizer, track)
+    def _meet_idle_optimizer(self) -> None:
+        """In case this rank never steps, while the other ranks of its DDP do."""
+        if self._models.ddps and (optimizer := self._tracks[0].optimizer()):
+            self._tracks[0].meet([p for group in optimizer.param_groups for p in group["params"]])
 
     def _reach(self, milestone: Literal["forward", "backward", "stepped"]) -> None:
         if self._milestones_left and milestone != self._milestone:

@@ -55,6 +55,8 @@ def largest(values: Sample) -> float:
 
 def gap(a: Sample, b: Sample) -> float:
     """The largest difference. It is infinite if only one side is a finite number."""
+    if len(a) != len(b):
+        return np.inf
     x, y = numbers(a), numbers(b)
     with np.errstate(all="ignore"):
         differences = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, abs(x - y))

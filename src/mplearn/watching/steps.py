@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,8 +38,8 @@ class StepWatch(Watch):
         yield listening(loop)
 
     def started(self, rank: Witness, event: Event, inputs: list[Tensor]) -> None:
-        if event.op in ("sum", "avg") and (loop := self._loops.get(rank.number)):
-            loop.summed(math.prod(event.shape))
+        if loop := self._loops.get(rank.number):
+            loop.started(event)
 
     def returned(self, rank: Witness) -> None:
         if loop := self._loops.pop(rank.number, None):
