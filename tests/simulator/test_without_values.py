@@ -151,7 +151,11 @@ def test_the_users_files_are_spared(script, tmp_path):
             with open("c.pt", "wb") as file:
                 torch.save(state, file)
             open("latest", "w").write("b.pt")
+            shutil.copy("b.pt", "old/d.pt")
+            shutil.copy2("b.pt", "best.pt")
             os.remove("old/d.pt")
+            os.remove("old/d.pt") if os.path.exists("old/d.pt") else None
+            os.symlink("b.pt", "latest")
             shutil.rmtree("old")
             open("log.txt", "w").write("a new log is written")
         dist.barrier()

@@ -5,7 +5,7 @@ A GPU does neither. So torch's own code runs here out of the meter's sight, and 
 a fused kernel keeps: the inputs, the output, and one number for each query.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -59,7 +59,7 @@ class _FusedAttention(torch.autograd.Function):
             ctx.random_state = torch.get_rng_state()
             if has_values():
                 values = torchs_attention(query, key, value, mask, **options)
-                shape = values.shape
+                shape: Sequence[int] = values.shape
             else:
                 values, shape = None, attention_shape(query, key, value, mask, **options)
         # Laid out as the query is, so that joining the heads afterwards needs no copy.

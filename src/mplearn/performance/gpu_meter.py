@@ -32,10 +32,10 @@ Place = int | str  # a GPU's index, "host" or "meta"
 class GpuMeter(Meter):
     on_forward: Callable[[], None] | None = None  # hears of each matmul that backward will follow
 
-    def __init__(self, fused_dtypes: Iterable[str] | None, has_values: Callable[[], bool]) -> None:
+    def __init__(self, fused_dtypes: Iterable[str] | None) -> None:
         self.is_stepping = False  # within an optimizer's step
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._fused_dtypes, self._has_values = fused_dtypes, has_values
+        self._fused_dtypes = fused_dtypes
         self._ledgers: dict[Place, PeakLedger] = {}
         self._placed: list[tuple[Place | None, Step]] = []  # None is for every place
         self._uses_gpus = self._computes_on_meta = False
@@ -87,7 +87,7 @@ class GpuMeter(Meter):
 
     def usage(self) -> Usage:
         self._settle()
-        places = {place for place in self._ledgers if isinstance(place, int)}
+        places: set[Place] = {place for place in self._ledgers if isinstance(place, int)}
         places = places | {"meta"} if self._computes_on_meta else places or {*self._ledgers}
         peaks = [self._ledgers[place].peak() for place in places if place in self._ledgers]
         fullest = max(peaks, key=lambda peak: peak.total, default=None)
@@ -109,6 +109,9 @@ class GpuMeter(Meter):
         if self.on_forward and is_forward and flops:
             self.on_forward()
 
+    def viewed(self, parameter: nn.Parameter) -> None:
+        self.classify([parameter], "parameters")
+
     def resized(self, storage: UntypedStorage) -> None:
         self._note(storage)
 
@@ -117,7 +120,7 @@ class GpuMeter(Meter):
         dtype = str(query.dtype).removeprefix("torch.")
         return fused_attention(
             lambda *work: self._count_on(place, *work),
-            self._has_values,
+            lambda: not self.is_without_values,
             self._fused_dtypes is None or dtype in self._fused_dtypes,
             query,
             *args,

@@ -56,9 +56,8 @@ class Measuring:
         self._tell: Callable[[Sighting], None] = transport.tell
         self._total = _BUDGET_OF_PROCESSES if options.processes else _BUDGET_OF_THREADS
         budget = self._total / options.cluster.world_size if options.values is None else math.inf
-        values = self.values = Values(budget, self._dropped, self._read)
-        fused = options.hardware and options.hardware.fused_attention
-        self.meter = GpuMeter(fused, lambda: not values.are_dropped)
+        self.values = Values(budget, self._dropped, self._read)
+        self.meter = GpuMeter(options.hardware.fused_attention if options.hardware else None)
         self.shortcuts = Shortcuts()
         self.meter.on_forward = self._mirror_if_alike if options.mirroring else None
         self.offloads = self._has_transfers = self._is_wrapped = False
@@ -67,7 +66,7 @@ class Measuring:
         self._most_steps = self._depth = 0
         self._is_last_step = False
         self._output: LabelledOutput | None = None
-        devices.kernels.measure(values, self.meter.allocated)
+        devices.kernels.measure(self.values, self.meter.allocated)
 
     @contextlib.contextmanager
     def running_program(self) -> Iterator[None]:
@@ -139,6 +138,7 @@ class Measuring:
         raise _Enough
 
     def _dropped(self) -> None:
+        self.meter.is_without_values = True
         self._tell(TookShortcut(self._rank))
         if self._rank == 0 and self._options.values is None:
             print(
@@ -148,8 +148,8 @@ class Measuring:
             )
 
     def _read(self, op: TorchCall, call: Callable[[], Any]) -> Any:
-        if not op.by_user:  # such as GradScaler, which then finds no overflow
-            return call()
+        if not (op.by_user or op.name in ("__format__", "__repr__")):
+            return call()  # for GradScaler, say, which then finds no overflow
         self.shortcuts.reads[nearest_line()] = None
         if self._output is None:  # "%f" and `float` would show a placeholder as a plain number
             sys.stdout = self._output = LabelledOutput(sys.stdout, "(no values) ")

@@ -14,6 +14,7 @@ import io
 import os
 import shutil
 import sys
+import time
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,7 +35,9 @@ class _SparedFiles:
         self._folder = folder
         self._start = _stat(os.path.join(folder, "start")).st_mtime_ns
 
-    def open(self, taken: Shortcuts, real: Any, file: Any, mode: str = "r", *args: Any, **kw: Any):
+    def open(
+        self, taken: Shortcuts, real: Any, file: Any, mode: str = "r", *args: Any, **kw: Any
+    ) -> Any:
         if _is_path(file) and not kw.get("opener"):
             if {*mode} & {*"wax+"} and ("b" in mode or self._is_the_users(file)):
                 file = self._for_writing(taken, file, keeps="r" in mode)
@@ -54,6 +57,14 @@ class _SparedFiles:
         if os.path.isdir(src) or self._is_the_users(src) or self._is_the_users(dst):
             return _spare(taken, dst)
         return real(src, dst, *args, **kw)
+
+    def copy(self, taken: Shortcuts, real: Any, src: Any, dst: Any, **kwargs: Any) -> Any:
+        dst = os.path.join(dst, os.path.basename(src)) if os.path.isdir(dst) else dst
+        shutil.copyfile(src, dst)  # which calls `open`
+        return dst
+
+    def link(self, taken: Shortcuts, real: Any, src: Any, dst: Any, *args: Any, **kw: Any) -> None:
+        _spare(taken, dst)
 
     def remove(self, taken: Shortcuts, real: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         if _status(self._copy_of(path)):
@@ -81,7 +92,7 @@ class _SparedFiles:
 
     def _is_the_users(self, path: Any) -> bool:
         status = _status(path)
-        return status is not None and status.st_mtime_ns <= self._start
+        return status is not None and not self._start < status.st_mtime_ns <= time.time_ns()
 
 
 def _is_path(file: Any) -> bool:
@@ -99,11 +110,15 @@ def _spare(taken: Shortcuts, path: Any) -> None:
     taken.files[os.fsdecode(path)] = None
 
 
-def _skip_safetensors(taken: Shortcuts, real: Any, tensors: Any, filename: Any, *_: Any, **k: Any):
+def _skip_safetensors(
+    taken: Shortcuts, real: Any, tensors: Any, filename: Any, *_: Any, **k: Any
+) -> None:
     _spare(taken, filename)
 
 
-def _skip_dcp(taken: Shortcuts, real: Any, state_dict: Any, storage_writer: Any, *_: Any, **k: Any):
+def _skip_dcp(
+    taken: Shortcuts, real: Any, state_dict: Any, storage_writer: Any, *_: Any, **k: Any
+) -> None:
     _spare(taken, getattr(storage_writer, "path", "a distributed checkpoint"))
 
 
@@ -135,6 +150,8 @@ def spared_files(without_values: Callable[[], Shortcuts | None], folder: str) ->
             *((module, "open", scratch.open) for module in (builtins, io)),
             *((os, name, scratch.move) for name in ("rename", "replace")),
             *((os, name, scratch.remove) for name in ("remove", "unlink")),
+            *((os, name, scratch.link) for name in ("symlink", "link")),
+            *((shutil, name, scratch.copy) for name in ("copy", "copy2")),
             (os, "stat", scratch.stat),
             (shutil, "move", scratch.move),
             (shutil, "rmtree", scratch.rmtree),

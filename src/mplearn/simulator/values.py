@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from mplearn.torch_internals import hollow
-from mplearn.torch_internals.hollow import TensorForm, Results, is_hollow, make_hollow
+from mplearn.torch_internals.hollow import Results, TensorForm, is_hollow, make_hollow
 from mplearn.torch_internals.kernels import Operator
 from mplearn.torch_internals.observing import storages_of, tensors_in
 

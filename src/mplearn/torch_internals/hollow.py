@@ -22,6 +22,7 @@ _MAPPED_BYTES = 2**16  # from this size on, a storage is only a range of address
 # Without MAP_NORESERVE, Linux refuses a range that is larger than its memory, and a later fork.
 _FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANON | (0x4000 if sys.platform == "linux" else 0)
 _CAN_SWAP = hasattr(UntypedStorage, "_swap_data_ptr_")
+_CHANNELS_LAST = torch.channels_last
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
@@ -65,7 +66,7 @@ def hollow_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return TensorForm(shape, like.stride(), dtype, like.nbytes).hollow()
 
 
-def resize(storage: UntypedStorage, nbytes: int) -> None:
+def resize(storage: Any, nbytes: int) -> None:
     """As `resize_`, but the contents are lost."""
     if _CAN_SWAP:
         storage._swap_data_ptr_(UntypedStorage(0))  # it swaps only with an empty one
@@ -155,7 +156,15 @@ def _results(operator: Any, default_dtype: Any, args: Any, names: Any, values: A
     places = {id(tensor.untyped_storage()): place for place, tensor in enumerate(given)}
     forms = []
 
+    # A real convolution keeps this layout if any of its inputs has it. Its meta kernel does not.
+    is_channels_last = "convolution" in operator.name() and any(
+        x.dim() == 4 and not x.is_contiguous() and x.is_contiguous(memory_format=_CHANNELS_LAST)
+        for x in given[-3:]
+    )
+
     def form(tensor: Tensor) -> TensorForm:
+        if is_channels_last and tensor.dim() == 4:
+            tensor = tensor.contiguous(memory_format=_CHANNELS_LAST)
         storage = tensor.untyped_storage()
         layout = storage.nbytes(), int(tensor.storage_offset()), places.get(id(storage))
         forms.append(TensorForm(tensor.shape, tensor.stride(), tensor.dtype, *layout))

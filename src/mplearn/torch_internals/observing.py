@@ -27,6 +27,11 @@ _this_thread = threading.local()
 class Observer(TorchDispatchMode):
     """Hears of what the thread that enters it does with plain tensors, backward included."""
 
+    is_without_values = False  # then views are not shown to `ran`, nor to any other mode
+
+    def viewed(self, parameter: nn.Parameter) -> None:
+        """Without values, this is all that is heard of views."""
+
     def ran(self, operator: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> None:
         """An operator such as "aten::mm" has returned."""
         raise NotImplementedError
@@ -59,6 +64,16 @@ class Observer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.is_without_values and (is_view := _is_simple_view(func)) is not None:
+            with torch._C.DisableTorchFunction():
+                if _are_ordinary(types, args, kwargs):
+                    if is_view and type(args[0]) is nn.Parameter:
+                        self.viewed(args[0])
+                    if is_view:
+                        with torch._C._DisableTorchDispatch():
+                            return func(*args, **kwargs)
+                    self.ran(func._schema.name, args, kwargs, out := func(*args, **kwargs))
+                    return out
         if _is_rehearsal():
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
@@ -136,6 +151,25 @@ def _is_rehearsal() -> bool:
     while frame is not None and not frame.f_code.co_filename.endswith("_sharding_prop.py"):
         frame = frame.f_back
     return frame is not None or torch._C._get_dispatch_mode(_FAKE_MODE) is not None
+
+
+@functools.cache
+def _is_simple_view(operator: Any) -> bool | None:
+    """None for an operator that always takes the long way."""
+    if operator.namespace != "aten" or _describe(operator)[1] or "lift" in operator.name():
+        return None
+    return operator.is_view or operator is torch.ops.aten._unsafe_view.default
+
+
+def _are_ordinary(types: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call is on plain CPU tensors, and so is no rehearsal."""
+    is_plain = (
+        all(kind in (Tensor, nn.Parameter) for kind in types)
+        and args
+        and isinstance(args[0], Tensor)
+        and not args[0].is_meta
+    )
+    return is_plain and "device" not in kwargs and torch._C._get_dispatch_mode(_FAKE_MODE) is None
 
 
 @functools.cache
