@@ -212,6 +212,14 @@ def an_early_break(rank, wrong):
     dist.all_reduce(torch.ones(1, dtype=torch.int64))
 
 
+def two_unrelated_conditions(rank, wrong):
+    for step in range(2):
+        if rank == 0 or not wrong:
+            dist.all_reduce(torch.ones(4))
+        if step % 2 == 0:
+            dist.all_reduce(torch.ones(1))
+
+
 def a_missing_gradient_of_another_size(rank, wrong):
     model = Experts((4, 6))
     model(rank * wrong).backward()
@@ -371,6 +379,39 @@ def a_rank_without_data_goes_on(rank):
             dist.all_reduce(torch.tensor(float("-inf")), dist.ReduceOp.MAX)
             continue
         dist.all_reduce(torch.ones(()), dist.ReduceOp.MAX)
+
+
+def a_helper_decides_who_takes_part(rank):
+    def share(x, is_active):
+        if not is_active:
+            return
+        dist.all_reduce(x)
+
+    for root in (0, 1):
+        share(torch.ones(1), rank == root)
+        share(-torch.ones(1), rank != root)
+
+
+def join_with_a_hook_of_ones_own(rank):
+    def start(buffer):
+        return dist.all_reduce(buffer, async_op=True).get_future()
+
+    def hook(state, bucket):
+        return start(bucket.buffer()).then(lambda future: future.value()[0])
+
+    model = DDP(with_batch_norm())
+    model.register_comm_hook(None, hook)
+    with model.join():
+        for _ in range(1 + 2 * rank):
+            model(torch.randn(2, 4)).sum().backward()
+
+
+def a_parameter_whose_memory_is_freed(rank):
+    model = Experts()
+    model(0, 1).backward()
+    for parameter in model.parameters():
+        parameter.untyped_storage().resize_(0)
+        dist.all_reduce(parameter.grad)
 
 
 def a_join_written_by_hand(rank):

@@ -36,6 +36,7 @@ ERRORS = [
     (p.a_cut_graph, ["Rank 1 skipped this backward all_to_all", "no input of this forward call"]),
     (p.a_result_that_the_loss_does_not_use, ["as many backward passes", "graph was cut"]),
     (p.an_early_break, ["Different calls"]),
+    (p.two_unrelated_conditions, ["Different calls"]),
     (p.a_missing_gradient_of_another_size, ["gradient of experts.1.weight", "is None on some"]),
 ]
 HAZARDS = [
@@ -59,6 +60,9 @@ SOUND = [
     p.names_that_depend_on_the_rank,
     p.the_root_takes_turns,
     p.a_rank_without_data_goes_on,
+    p.a_helper_decides_who_takes_part,
+    p.join_with_a_hook_of_ones_own,
+    p.a_parameter_whose_memory_is_freed,
     p.a_join_written_by_hand,
     p.zeros_stand_in_for_ddp,
     p.recomputation,

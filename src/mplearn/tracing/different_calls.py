@@ -10,8 +10,8 @@ from mplearn.tracing.call_tables import meeting_table
 from mplearn.tracing.events import Event, PassCounts
 from mplearn.tracing.hang_fixes import SAME_COLLECTIVES, UNUSED_PARAMETERS
 from mplearn.tracing.history import Histories
-from mplearn.tracing.purposes import describe_purpose, fix_for_purpose, format_unused, is_torchs
-from mplearn.tracing.source import comes_too
+from mplearn.tracing.purposes import DDP_FORWARD, describe_purpose, fix_for_purpose, format_unused, is_torchs
+from mplearn.tracing.source import comes_too, is_optional
 from mplearn.tracing.unlike import are_unlike
 from mplearn.wording import format_ranks, table
 
@@ -77,18 +77,19 @@ def _by_purpose(calls: Sequence[Event], evidence: list[str]) -> Account:
     telling = [event for event in calls if is_torchs(event)]
     if len({(e.group_key, e.role) for e in calls}) == 1 < len(set(map(describe_purpose, calls))):
         telling = list(calls)  # the ranks go through their gradients, or a dict, differently
-    evaluating = [event for event in telling if event.occasion == "evaluation"]
-    fixes = list(filter(None, dict.fromkeys(map(fix_for_purpose, evaluating or telling))))
-    fixes = [fix for fix in fixes if not any(fix in longer != fix for longer in fixes)][:2]
+    telling = [event for event in telling if event.occasion == "evaluation"] or telling
+    every_fix = dict.fromkeys(map(fix_for_purpose, telling))
+    fixes = [fix for fix in every_fix if fix and not any(fix in each != fix for each in every_fix)][:2]
     if not fixes:
         return Account(evidence, SAME_COLLECTIVES, is_specific=False)
-    if not evaluating and (own := next((e for e in calls if e not in telling), None)):
+    if own := next((e for e in calls if e not in telling and not is_torchs(e)), None):
         check = f"that every rank reaches the {own.call} at {own.location}."
-        if not comes_too(own.stack, telling[0].stack):  # or it is torch's call that some leave out
-            is_optional = comes_too(telling[0].stack, own.stack)
-            fixes = (
-                [f"First check {check}", *fixes] if is_optional else [*fixes, f"Also check {check}"]
-            )
+        if is_optional(telling[0].stack, own.stack):  # it is torch's call that some ranks leave out
+            fixes = [DDP_FORWARD] if telling[0].role in ("ddp_buffers", "ddp_rebuild") else fixes
+        elif is_optional(own.stack, telling[0].stack):
+            fixes = [f"First check {check}", *fixes]
+        elif not comes_too(own.stack, telling[0].stack):
+            fixes = [*fixes, f"Also check {check}"]
     return Account(evidence, " ".join(fixes))
 
 

@@ -40,15 +40,16 @@ _OCCASIONS = {
     "load": "torch.distributed.checkpoint's load()",
 }
 
-_DDP_FORWARD = (
+DDP_FORWARD = (
     "DDP's forward pass communicates, so every rank must run it. To run the model on only some "
     "ranks, for validation say, call `model.module` in place of `model`."
 )
-_DDP_BACKWARD = (
-    "DDP all-reduces gradients in the backward pass, so every rank must run the same number of "
-    "them. Look for a `break`, a skipped `backward()`, or `no_sync()` on only some ranks. If the "
-    "ranks have different numbers of batches, put the loop inside `with model.join():`."
+_DDP = (
+    "DDP communicates in forward and in backward, so every rank must run as many of each. Look for "
+    "a `break`, a skipped `backward()`, or `no_sync()` on only some ranks. If the ranks have "
+    "different numbers of batches, put the loop inside `with model.join():`."
 )
+_PAST_DDP = "To run the model on only some ranks, call `model.module`."
 _DDP_START = (
     "Creating DDP communicates. Every rank must wrap a model with the same parameters and buffers, "
     "at the same point of the program."
@@ -68,8 +69,8 @@ _DTENSOR = (
 )
 _FIXES = {
     **dict.fromkeys(["ddp_shapes", "ddp_start"], _DDP_START),
-    **dict.fromkeys(["ddp_buffers", "ddp_rebuild"], f"{_DDP_FORWARD} {_DDP_BACKWARD}"),
-    **dict.fromkeys(["ddp_bucket", "ddp_hook", "ddp_used"], _DDP_BACKWARD),
+    **dict.fromkeys(["ddp_buffers", "ddp_rebuild"], f"{_DDP} {_PAST_DDP}"),
+    **dict.fromkeys(["ddp_bucket", "ddp_hook", "ddp_used"], _DDP),
     **dict.fromkeys(["fsdp_parameters", "fsdp_gradients"], _FSDP),
     **dict.fromkeys(["batch_norm", "batch_norm_gradients"], _BATCH_NORM),
     **dict.fromkeys(["redistribute", "distribute"], _DTENSOR),
@@ -118,6 +119,8 @@ def describe_purpose(event: Event) -> str:
         parts.append(words + (with_names.format(names) if names else ""))
         if purpose.role.startswith("ddp") and purpose.number > 1:
             parts.append(f"for DDP model number {purpose.number}")
+        if purpose.role == "fsdp_parameters" and event.phase == "backward":
+            parts.append("in backward")
     if event.occasion in _OCCASIONS:
         parts.append(f"{'inside' if parts else 'a part of'} {_OCCASIONS[event.occasion]}")
     if event.occasion == "joined":
@@ -130,7 +133,7 @@ def describe_purpose(event: Event) -> str:
 
 def fix_for_purpose(event: Event) -> str:
     if event.occasion == "evaluation":
-        return _DDP_FORWARD
+        return DDP_FORWARD
     if event.occasion in _OCCASIONS:
         return (
             f"There is communication inside {_OCCASIONS[event.occasion]}, so every rank must make "

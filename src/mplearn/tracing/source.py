@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -18,6 +19,8 @@ _COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
 _LOOPS = ast.For, ast.While, *_COMPREHENSIONS
 _CHOICES = ast.If, ast.IfExp, ast.Match, ast.Try, ast.BoolOp
 _JUMPS = ast.Return, ast.Continue, ast.Break
+_IS_DISTRIBUTED = re.compile(r"world|initiali[sz]ed|available|distributed")
+_BY_POSITION = re.compile(r"rank|stage|first|last|root|main|master|src")
 
 
 class _InBlock(NamedTuple):
@@ -99,7 +102,18 @@ def may_be_alternatives(one: Stack, other: Stack) -> bool:
     if (forks := _forks(one, other)) is None or in_branches(one, other):
         return True
     first, second = sorted((fork.places[0].statement for fork in forks), key=lambda s: s.lineno)
-    return isinstance(first, _CHOICES) and (isinstance(second, _CHOICES) or _has(first, _JUMPS))
+    if isinstance(first, _CHOICES) and _has(first, _JUMPS):
+        return True
+    if not (isinstance(first, ast.If) and isinstance(second, ast.If)):
+        return isinstance(first, _CHOICES) and isinstance(second, _CHOICES)
+    by_position = all(_BY_POSITION.search(ast.unparse(each.test)) for each in (first, second))
+    return by_position or _names(first.test) == _names(second.test)
+
+
+def is_optional(one: Stack, other: Stack) -> bool:
+    """Whether the call `one` is under an `if` that the call `other` is not under."""
+    forks = _forks(one, other)
+    return forks is not None and any(isinstance(p.statement, ast.If) for p in forks[0].places)
 
 
 def comes_too(one: Stack, other: Stack) -> bool:
@@ -111,19 +125,27 @@ def comes_too(one: Stack, other: Stack) -> bool:
     between = block[block.index(theirs.places[0].statement) : block.index(statement)]
     if any(_has(each, _JUMPS) for each in between) or not _always_runs(mine.places):
         return False
-    # A helper that both calls share may return early, on one device say. It does so for both.
     return all(
-        _always_runs(places := _places(line)) and (line in other or not _may_leave_first(places[0]))
+        _always_runs(places := _places(line)) and not _may_leave_first(places[0])
         for line in mine.inner
     )
 
 
+def _asks_if_distributed(statement: ast.stmt) -> bool:
+    """Such an `if` goes the same way on every rank."""
+    test = ast.unparse(statement.test) if isinstance(statement, ast.If) else ""
+    return bool(_IS_DISTRIBUTED.search(test)) and not re.search(r"rank|%| and | or (?!not )", test)
+
+
 def _always_runs(places: list[_InBlock]) -> bool:
-    return len(places) == 1 and not _has(places[0].statement, (*_CHOICES, *_LOOPS, ast.Lambda))
+    if not places or not all(_asks_if_distributed(place.statement) for place in places[:-1]):
+        return False
+    return not _has(places[-1].statement, (*_CHOICES, *_LOOPS, ast.Lambda))
 
 
 def _may_leave_first(place: _InBlock) -> bool:
-    return any(_has(each, _JUMPS) for each in place.block[: place.block.index(place.statement)])
+    earlier = place.block[: place.block.index(place.statement)]
+    return any(_has(each, _JUMPS) and not _asks_if_distributed(each) for each in earlier)
 
 
 class DictUse(NamedTuple):
