@@ -145,7 +145,7 @@ class TorchPurposes:
     def _read(self, role: str, frame: Any, request: Request) -> Purpose:
         local = variables(frame.f_back if role == "ddp_shapes" else frame)
         if role.startswith("ddp"):
-            ddp = local["self"] if isinstance(local["self"], nn.Module) else local["self"].ddp
+            ddp: Any = local["self"] if isinstance(local["self"], nn.Module) else local["self"].ddp
             reducer, names = reducers.of(ddp), []
             if role == "ddp_rebuild":
                 reducer.note_rebuilding(request.inputs[0])

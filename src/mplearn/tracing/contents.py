@@ -44,7 +44,8 @@ class Contents:
         candidates = self._by_size.get(tensor.numel())
         if not candidates or not _has_values(tensor):
             return None
-        in_hook_of, address = getattr(running_node(), "variable", None), tensor.data_ptr()
+        in_hook_of: Any = getattr(running_node(), "variable", None)
+        address = tensor.data_ptr()
         found = None
         for reference, name, family in candidates:
             if (parameter := reference()) is None:

@@ -10,7 +10,13 @@ from mplearn.tracing.call_tables import meeting_table
 from mplearn.tracing.events import Event, PassCounts
 from mplearn.tracing.hang_fixes import SAME_COLLECTIVES, UNUSED_PARAMETERS
 from mplearn.tracing.history import Histories
-from mplearn.tracing.purposes import DDP_FORWARD, describe_purpose, fix_for_purpose, format_unused, is_torchs
+from mplearn.tracing.purposes import (
+    DDP_FORWARD,
+    describe_purpose,
+    fix_for_purpose,
+    format_unused,
+    is_torchs,
+)
 from mplearn.tracing.source import comes_too, is_optional
 from mplearn.tracing.unlike import are_unlike
 from mplearn.wording import format_ranks, table
@@ -79,7 +85,9 @@ def _by_purpose(calls: Sequence[Event], evidence: list[str]) -> Account:
         telling = list(calls)  # the ranks go through their gradients, or a dict, differently
     telling = [event for event in telling if event.occasion == "evaluation"] or telling
     every_fix = dict.fromkeys(map(fix_for_purpose, telling))
-    fixes = [fix for fix in every_fix if fix and not any(fix in each != fix for each in every_fix)][:2]
+    fixes = [fix for fix in every_fix if fix and not any(fix in each != fix for each in every_fix)][
+        :2
+    ]
     if not fixes:
         return Account(evidence, SAME_COLLECTIVES, is_specific=False)
     if own := next((e for e in calls if e not in telling and not is_torchs(e)), None):
@@ -133,8 +141,9 @@ def _in_ddp(calls: Sequence[Event], passes: Mapping[int, PassCounts]) -> Account
         by_counts[each.forward, each.no_sync, each.backward].append(rank)
     if len(by_counts) < 2:
         return None
+    rows: list[tuple[str, ...]]
     rows = [("", "forward passes through DDP", "of those, under no_sync()", "backward passes")]
-    rows += [(format_ranks(ranks), *map(str, counts)) for counts, ranks in by_counts.items()][:6]  # type: ignore[misc]
+    rows += [(format_ranks(ranks), *map(str, counts)) for counts, ranks in by_counts.items()][:6]
     evidence = [f"So far:\n{table(rows)}"]
     forward, no_sync, _ = map(set, zip(*by_counts))
     if len(forward) == 1 and len(no_sync) > 1:

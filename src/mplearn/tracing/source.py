@@ -41,7 +41,8 @@ def _parsed(text: str) -> list[ast.stmt]:
 
 def _places(location: Location) -> list[_InBlock]:
     """The statements around a line, from its function's body inwards. Empty if there is no text."""
-    blocks, places = [_parsed("".join(linecache.getlines(location.file)))], []
+    blocks = [_parsed("".join(linecache.getlines(location.file)))]
+    places: list[_InBlock] = []
     while found := [
         _InBlock(block, statement)
         for block in map(_without_with, blocks)
