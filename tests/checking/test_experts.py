@@ -93,6 +93,7 @@ def test_different_experts_gradients_are_summed():
     assert_lead(report, "wrong_gradient", "different_shards_summed", "experts.0", "experts.1")
 
 
+@pytest.mark.full
 def test_different_shards_gradients_are_averaged():
     def average(module):
         for parameter in module.parameters():
@@ -113,6 +114,7 @@ def test_a_rank_without_tokens_skips_a_backward_all_to_all(ids):
     assert "no tokens" in report.advice()
 
 
+@pytest.mark.full
 def test_a_replica_skips_the_all_reduce_of_an_unused_expert():
     def summing(fills):
         def sum_what_there_is(module):
@@ -161,6 +163,7 @@ def test_a_prediction_is_not_taken_for_routing():
     assert report and IDLE not in report.cases[0].checked and not report.notes
 
 
+@pytest.mark.full
 def test_ddp_overwrites_the_other_ranks_experts():
     def shard(full):
         return nn.parallel.DistributedDataParallel(expert_parallel()(full))

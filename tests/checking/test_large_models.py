@@ -30,7 +30,8 @@ def resized(full):
     return full
 
 
-def test_files_and_chunks_change_no_report(monkeypatch, tmp_path):
+@pytest.mark.parametrize("count", [3, pytest.param(9, marks=pytest.mark.full)])
+def test_files_and_chunks_change_no_report(count, monkeypatch, tmp_path):
     block, sgd = Block(), {"optimizer": lambda module: torch.optim.SGD(module.parameters(), 0.1)}
     cases = [
         (block, SplitBlock, 6, {}),
@@ -47,11 +48,11 @@ def test_files_and_chunks_change_no_report(monkeypatch, tmp_path):
     def reports():
         return [
             mplearn.compare(model, shard, randn(4, width), [2], **options)
-            for model, shard, width, options in cases
+            for model, shard, width, options in cases[:count]
         ]
 
     in_memory = reports()
-    assert [report.passed for report in in_memory] == [True] * 2 + [False] * 6 + [True]
+    assert [report.passed for report in in_memory] == ([True] * 2 + [False] * 6 + [True])[:count]
     monkeypatch.setattr(stash, "LARGE_MODEL", 0)
     monkeypatch.setattr(stash, "_LARGE_TENSOR", 7)
     monkeypatch.setattr(stash.Stash, "tidy", lambda self: None)  # which only takes time here

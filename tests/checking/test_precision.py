@@ -62,6 +62,7 @@ def test_fsdp2_with_a_bfloat16_policy():
     assert_lead(data_parallel(fsdp2(divide_by=1)), "scaled_gradient", "sum_instead_of_mean")
 
 
+@pytest.mark.full
 def test_a_mistake_smaller_than_the_rounding_fails():
     assert_lead(data_parallel(fsdp2(divide_by=2.01)), "scaled_gradient", "wrong_scale", 0.995)
 
@@ -120,6 +121,7 @@ def averaging(copies_back=True, refuses_float64=False, reduces=True):
     return average
 
 
+@pytest.mark.full
 def test_gradients_reduced_in_bfloat16_cost_their_real_bytes():
     sent = 2 * sum(p.numel() for p in Classifier().parameters())
     for limit in sent, sent - 1:
@@ -162,7 +164,12 @@ def tensor_parallel(kind, **switches):
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [(Autocast, "bfloat16"), (Upcast, "float32"), (NarrowSum, "float16")]
+    ("kind", "dtype"),
+    [
+        (Autocast, "bfloat16"),
+        (Upcast, "float32"),
+        pytest.param(NarrowSum, "float16", marks=pytest.mark.full),
+    ],
 )
 def test_casts_inside_a_module(kind, dtype):
     assert_rounds(tensor_parallel(kind), dtype)
@@ -200,6 +207,7 @@ def test_a_reference_that_computes_a_layer_in_float32():
     assert_rounds(mplearn.compare(InFloat32(5, 3), lambda full: full, randn(4, 5), [2]), "float32")
 
 
+@pytest.mark.full
 def test_a_module_that_is_cast_as_a_whole():
     model = nn.Sequential(nn.Embedding(3, 6), Block())
     assert_rounds(mplearn.compare(model, lambda full: full.bfloat16(), BATCH[1], [2]), "bfloat16")

@@ -289,24 +289,37 @@ def attention_by_einsum(q, k, v):
     return torch.einsum("bhqk,bhkd->bhqd", scores.softmax(-1), v)
 
 
-@pytest.mark.parametrize(
-    "attend", [fused_attention, pytest.param(attention_by_einsum, marks=pytest.mark.full)]
-)
-def test_ring_attentions_backward_inside_a_model(attend):
+def ring_in_a_model(attend, mistake):
     model = nn.Sequential(nn.Embedding(9, 6), Layer(attend), Layer(attend), nn.Linear(6, 9))
     ids, along = torch.arange(24).view(2, 12) * 5 % 9, Indexed(1, zigzag)
 
-    def check(mistake):
-        def shard(full):
-            for layer in full[1:3]:
-                layer.attend = lambda *qkv: Ring.apply(*qkv, mistake, True, "zigzag")
-            return full
+    def shard(full):
+        for layer in full[1:3]:
+            layer.attend = lambda *qkv: Ring.apply(*qkv, mistake, True, "zigzag")
+        return full
 
-        return mplearn.compare(model, shard, ids, [3], along, along, sum_gradients)
+    return mplearn.compare(model, shard, ids, [3], along, along, sum_gradients)
 
-    assert check(None)
-    assert_lead(check("keys"), "wrong_gradient", "ring_backward_local_kv", "2.qkv")
-    assert_lead(check("one block"), "wrong_gradient", "ring_backward_skips_blocks")
-    assert_lead(check("softmax"), "wrong_gradient", "ring_backward_local_softmax")
-    assert_lead(check("stay"), "wrong_gradient", "ring_kv_gradients_not_returned", "dK and dV are")
-    assert "dK" not in assert_lead(check("other"), "wrong_gradient", "unknown", "dQ").message
+
+def test_ring_attentions_backward_inside_a_model():
+    assert ring_in_a_model(fused_attention, None)
+    report = ring_in_a_model(fused_attention, "stay")
+    assert_lead(
+        report, "wrong_gradient", "ring_kv_gradients_not_returned", "2.qkv", "dK and dV are"
+    )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("attend", [fused_attention, attention_by_einsum])
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        ("keys", "ring_backward_local_kv"),
+        ("one block", "ring_backward_skips_blocks"),
+        ("softmax", "ring_backward_local_softmax"),
+        ("other", "unknown"),
+    ],
+)
+def test_a_wrong_dq_inside_a_model(attend, mistake, cause):
+    finding = assert_lead(ring_in_a_model(attend, mistake), "wrong_gradient", cause, "dQ")
+    assert ("dK" in finding.message) == (mistake != "other")

@@ -138,7 +138,6 @@ class Experiment:
             outputs = [s.output for s in self._trained[setting.seed] if s.output is not None]
             loop = TrainingLoop(self.optimizer, self.before_step, self.steps)
         module, weights = stash.hollowed(reference.module)
-        stash.tidy()
         return Trial(
             module,
             self.shard,
@@ -157,11 +156,11 @@ class Experiment:
 
     def attempt(self, trial: Trial, setting: Setting, budget: Budget) -> JudgedRun:
         observe = partial(setting.observe, trial, trial.members, budget.peak_bytes is not None)
-        observed = observe()
-        if trial.weights and any(broke_a_lazy_copy(finding.error) for finding in observed[2]):
-            trial.stash.copy_eagerly()
+        with trial.stash.parked(self.reference(setting).gradients.values()):
             observed = observe()
-        trial.stash.tidy()
+            if trial.weights and any(broke_a_lazy_copy(finding.error) for finding in observed[2]):
+                trial.stash.copy_eagerly()
+                observed = observe()
         return self.judged(JudgedRun(trial, setting, *observed))
 
     def judged(self, attempt: JudgedRun, tolerance: float = TOLERANCE) -> JudgedRun:
@@ -172,8 +171,8 @@ class Experiment:
 
         def probe() -> list[Observation]:
             loop = trial.loop if wrong and wrong[0].tensor not in comparisons else None
-            trial.stash.tidy()
-            return setting.observe(replace(trial, probe=True, loop=loop), trial.members)[0]
+            with trial.stash.parked(reference.gradients.values()):
+                return setting.observe(replace(trial, probe=True, loop=loop), trial.members)[0]
 
         comparisons: dict[str, Comparison] = {}
         evidence = Evidence(
@@ -215,7 +214,7 @@ class Experiment:
             return Case(label, findings)
         checked, notes = attempt.checked, attempt.notes
         with noting_errors() as broken:
-            findings += diagnosed(evidence, attempt.wrong)
+            findings += diagnosed(evidence, attempt.wrong, setting.strict)
             if self.dropout and not findings:
                 findings, more_notes = self._with_dropout(trial, setting, evidence)
                 checked, notes = [*checked, DROPOUT], [*notes, *more_notes]

@@ -92,7 +92,8 @@ def with_idle_experts(
 def _variants(plain: Evidence, routers: dict[str, Tensor]) -> Iterator[tuple[_Variant, bool]]:
     """The first that empties an expert is run. Then its sequels, in which the ranks differ."""
     inputs, ranks = plain.reference.inputs, len(plain.seen)
-    alike, on_one_rank = [], []
+    alike: list[_Variant] = []
+    on_one_rank: list[_Variant] = []
     for index, (x, layout) in enumerate(zip(inputs, plain.input_layouts)):
         if not isinstance(x, Tensor) or x.dim() <= x.is_floating_point() or x.dtype == torch.bool:
             continue

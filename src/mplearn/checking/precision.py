@@ -122,8 +122,12 @@ def _with_rounding(exact: Case, rounded: JudgedRun, narrow: set[torch.dtype]) ->
         return replace(exact, notes=[*exact.notes, note])
     name, tolerance = tolerance_of(narrow)
     premise = "The code is right in float64, with no narrower float. It goes wrong "
-    if not rounded.evidence:
-        return Case(exact.label, rounded.findings, premise=f"{premise}in its own dtypes.")
+    if not rounded.evidence or "output" not in rounded.evidence.comparisons:
+        return Case(
+            exact.label,
+            rounded.findings + rounded.wrong[:1],
+            premise=f"{premise}in its own dtypes.",
+        )
     compared = [c for c in rounded.evidence.comparisons.values() if c.name in exact.checked]
     loose = [replace(c, tolerance=tolerance) for c in compared]
     if findings := [*_beyond_rounding(loose, name, rounded.evidence.reference, tolerance)]:

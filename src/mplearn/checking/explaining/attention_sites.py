@@ -66,7 +66,7 @@ class Site:
         model, inputs = reference.twin(), as_leaves(reference.inputs, torch.device("cpu"))
         with reference.running(), sdpa_kernel(SDPBackend.MATH):
             output = model(*copies(inputs))
-        named = {f"{name}.grad": p for name, p in model.named_parameters()}
+        named: dict[str, Tensor] = {f"{name}.grad": p for name, p in model.named_parameters()}
         named |= {evidence.input_name(index): x for index, x in enumerate(inputs)}
         leaves = {name: x for name, x in named.items() if name in evidence.comparisons}
         found = []

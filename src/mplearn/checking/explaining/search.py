@@ -40,16 +40,23 @@ _OF_A_GRADIENT = (
 )
 
 
-def diagnosed(evidence: Evidence, findings: list[Finding]) -> list[Finding]:
+# An exercise's own advice covers these, and builds on the causes that it gets without them.
+_NOT_IN_EXERCISES = (summed_shards, ring.ring_inside_a_model)
+
+
+def diagnosed(
+    evidence: Evidence, findings: list[Finding], is_exercise: bool = False
+) -> list[Finding]:
     if not findings:
         return findings
     if evidence.ownership.findings:
-        for each in (fresh_shards, overwritten_shards, meshes.renumbered_layers):
-            findings = guarded(each, evidence, findings) or findings
+        for detector in (fresh_shards, overwritten_shards, meshes.renumbered_layers):
+            findings = guarded(detector, evidence, findings) or findings
         return findings
     lead, *others = findings
     if lead.tensor in evidence.comparisons and lead.kind != "repeated_term":
-        detectors = _OF_AN_OUTPUT if lead.tensor == "output" else _OF_A_GRADIENT
+        fitting = _OF_AN_OUTPUT if lead.tensor == "output" else _OF_A_GRADIENT
+        detectors = [each for each in fitting if not (is_exercise and each in _NOT_IN_EXERCISES)]
         lead = next(filter(None, (guarded(each, evidence, lead) for each in detectors)), lead)
     if evidence.tolerance <= TOLERANCE:  # rounded values cannot be looked up
         lead = replace(lead, departure=guarded(first_departure, evidence, lead))

@@ -243,8 +243,8 @@ class Ownership:
     def _claim(
         self, rank: int, parameter: Parameter, owner: int, parts: list[range | Tensor]
     ) -> Claim:
-        mine: slice | Tensor = slice(int(parts[0][0]), int(parts[-1][-1]) + 1)
-        stretch = range(parameter.kept_values.shape.numel())[mine]
+        stretch = range(int(parts[0][0]), int(parts[-1][-1]) + 1)
+        mine: slice | Tensor = slice(stretch.start, stretch.stop)
         if sum(map(len, parts)) < len(stretch):
             indices = (torch.arange(p.start, p.stop) if isinstance(p, range) else p for p in parts)
             mine = torch.cat(list(indices))

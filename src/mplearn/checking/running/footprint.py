@@ -10,7 +10,7 @@ from mplearn.wording import count, format_bytes
 # In units of the model's size in float32.
 _SHARDED = 12  # if the ranks together hold one copy
 _PER_REPLICA = 10  # weights, gradients, DDP's buckets, and messages in flight
-_PER_STEP = 30  # of an optimizer
+_PER_STEP = 18  # of an optimizer
 
 
 def warn_if_short_of_memory(module: nn.Module, ranks: int, steps: int) -> None:

@@ -9,7 +9,7 @@ import gc
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -74,6 +74,23 @@ class Stash:
                 weights[name], _originals[kept.path] = kept, p
                 stand_ins[id(p)] = nn.Parameter(p.new_empty(0), p.requires_grad)
         return (copy.deepcopy(module, stand_ins) if weights else module), weights
+
+    @contextlib.contextmanager
+    def parked(self, tensors: Iterable[Tensor]) -> Iterator[None]:
+        """Meanwhile these tensors take no memory, and must not be read."""
+        owners = [x for x in tensors if self.folder and x.untyped_storage().nbytes() == x.nbytes]
+        kept = [(x, stored) for x in owners if isinstance(stored := self.keep(x), Stored)]
+        for tensor, _ in kept:
+            tensor.untyped_storage().resize_(0)
+        self.tidy()
+        try:
+            yield
+        finally:
+            self.tidy()
+            for tensor, stored in kept:
+                tensor.untyped_storage().resize_(tensor.nbytes)
+                tensor.copy_(stored.mapped())
+                os.remove(stored.path)
 
     def copy_eagerly(self) -> None:
         """From now on, each rank reads its own copy of the weights."""
