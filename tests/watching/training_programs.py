@@ -666,6 +666,12 @@ def linear_probe_with_a_spare_head():
 
 
 @sound(ranks=1)
+def lazy_layer_that_is_never_called():
+    model = nn.ModuleList([nn.Linear(H, 3), nn.LazyLinear(3)])
+    train(model[0], None, sgd(model))
+
+
+@sound(ranks=1)
 def two_optimizers_of_which_one_waits():
     first, second = mlp(0), mlp(1)
     waiting = sgd(second)
@@ -731,6 +737,15 @@ def no_loader(batch, seeds_differ=False):
     read = {"drawn": lambda: data[torch.randint(16, (4,))], "fixed": lambda: data}
     next_batch = read.get(batch, lambda: torch.randn(4, H))
     train(model, (next_batch() for _ in range(5)), before=lambda step: average(grads(model)))
+
+
+@sound()
+def rows_taken_after_a_transform():
+    model, transform = DDP(mlp().append(nn.Dropout(0.5))), nn.Tanh()
+    loader = DataLoader(
+        dataset(), 4, collate_fn=lambda rows: torch.stack([transform(x) for (x,) in rows])
+    )
+    train(model, (x.chunk(2)[rank()] for x in loader))
 
 
 @sound()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mplearn.tracing.locations import nearest_line
 from mplearn.watching.history import BatchSeen
@@ -27,7 +27,9 @@ class FirstBatches:
         self._passes = 0
         self._rng: list[Tensor] = []
 
-    def before_forward(self, args: Any, kwargs: Any) -> None:
+    def before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not self._next and next(nn.Module.named_parameters(module), None) is None:
+            return  # such as a dataset's transform
         data = [tensor for tensor in _tensors_in([args, kwargs]) if not tensor.requires_grad]
         if not data or (self._next and len(self._next.inputs) >= _KEPT_CALLS):
             return

@@ -78,7 +78,7 @@ class LoopFollower:
             self._reach("forward")
             if self._batches.wants_more:
                 with unobserved():
-                    self._batches.before_forward(args, kwargs)
+                    self._batches.before_forward(module, args, kwargs)
 
     def before_backward(self, outputs: Any) -> None:
         self._backward_passes += 1

@@ -38,7 +38,7 @@ class Models:
             here: dict[int, InUse] = {}
             for path, module in root.named_modules():
                 layer = "Embedding" if isinstance(module, nn.Embedding) else type(module).__name__
-                for name, parameter in module.named_parameters(path, recurse=False):
+                for name, parameter in nn.Module.named_parameters(module, path, recurse=False):
                     here.setdefault(id(parameter), InUse(parameter, plain_name(name), layer))
             found |= {
                 k: v for k, v in here.items() if k not in found or len(v.name) > len(found[k].name)
@@ -56,7 +56,7 @@ class Models:
         weights = []
         for number, parameter in parameters.items():
             _, name, layer = in_use.get(id(parameter), (None, "", ""))
-            shape, (shard, replicas) = tuple(parameter.shape), place_in_mesh(parameter)
+            shape, (shard, replicas) = tuple(parameter.size()), place_in_mesh(parameter)
             key = WeightKey(name or number, shape, parameter.dtype, shard)
             weight = Weight(steps, name, key._replace(copy=self._keys[key]), layer)
             self._keys[key] += 1

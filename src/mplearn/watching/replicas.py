@@ -39,8 +39,10 @@ class RankPair:
             is_a_part = self.relation == "data" and any(x.start == y.start for x, y in self._random)
             shared = is_a_part and self._cooperate and _share_gradients(a, b, all)
             return "These ranks give it the same gradient in every step" if shared else None
-        if self._cooperate and (_share_gradients(a, b, any) or self._is_only_scaled(a, b)):
+        if self._cooperate and _share_gradients(a, b, any):
             return f"{_STARTED_EQUAL}, and got the same gradient"
+        if self._cooperate and self._is_only_scaled(a, b):
+            return f"{_STARTED_EQUAL}, and its gradients differ only by a factor"
         if self.relation == "pipeline":
             return f"{_STARTED_EQUAL}, as a tied weight does" if self._is_tied(a, b) else None
         if "expert" in a.name.lower() and self.relation != "data":

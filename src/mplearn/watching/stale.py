@@ -40,7 +40,7 @@ class StaleOptimizers:
     def replaced(self, module: nn.Module) -> None:
         if len(self._replaced) < _KEPT_REPLACEMENTS:
             with unobserved():
-                keys = [(id(parameter), parameter.shape) for parameter in module.parameters()]
+                keys = [(id(parameter), parameter.size()) for parameter in module.parameters()]
             self._replaced |= dict.fromkeys(keys, nearest_line())
 
     def look(self, track: OptimizerTrack, tracks: list[OptimizerTrack]) -> None:
@@ -52,7 +52,7 @@ class StaleOptimizers:
         if steps in self._suspicions or not idle:
             return
         in_use = self._models.in_use()
-        orphans = {w: self._replaced.get((id(p), p.shape)) for p, w in idle if id(p) not in in_use}
+        orphans = {w: self._replaced.get((id(p), p.size())) for p, w in idle if id(p) not in in_use}
         is_total = len(idle) == len(held)
         untrained = {
             key: (name, sample(parameter))
