@@ -34,6 +34,7 @@ class Owner:
         self.spawned: list[Connection] = []  # each is closed when the ranks of one spawn have ended
         self._channel = channel
         self._sending = threading.Lock()
+        self._unsent: list[object] = []
         self._in_calls: set[int] = set()  # the threads that wait
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._answered = threading.Condition()
@@ -44,7 +45,10 @@ class Owner:
 
     def tell(self, message: object) -> None:
         with self._sending:
-            self._channel.send(message)
+            self._unsent.append(message)
+            if not getattr(message, "can_wait", False):
+                batch, self._unsent = self._unsent, []
+                self._channel.send(batch if len(batch) > 1 else message)
 
     def ask(self, message: object) -> Any:
         self.tell(message)

@@ -254,6 +254,9 @@ class _Team(contextlib.ExitStack):
                     self._answer(self._network.post(call))
             case Blocked() | Position():
                 self._hangs.note(rank, message)
+            case list():
+                for each in message:
+                    self._note(rank, each)
             case Sighting():
                 self._network.see(message)
             case NewGroup():

@@ -72,7 +72,8 @@ def _load(
     by_program, unpickles = _caller()
 
     def restore(storage: Any, saved: str | None) -> Any:
-        device, how = saved if by_program else None, "pickle" if unpickles else "load"
+        device: Any = saved if by_program else None
+        how = "pickle" if unpickles else "load"
         if isinstance(map_location, str | torch.device):
             device, how = map_location, "asked"
         elif isinstance(map_location, dict):

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
@@ -27,6 +27,7 @@ class Sighting:
     rank: int
     # One clock serves all the processes, whose sightings may arrive in another order.
     when: int = field(default_factory=time.monotonic_ns, kw_only=True, compare=False)
+    can_wait: ClassVar[bool] = False  # a process may send it later, with its next message
 
 
 class Witness(Protocol):

@@ -92,15 +92,15 @@ def _tell(
     """Before the access is made, so that no other rank can see its effect first."""
     caller, files, kind = caller or FileCaller(sys._getframe(2)), files_of(rank), _kind_of(path)
     reads = action in ("read", "collect")
-    facts = {
+    usual: dict[str, Any] = {
         "location": caller.location,
         "exists": bool(kind),
         "is_folder": kind == stat.S_IFDIR,
         "is_chosen": caller.names(path),
         "may_fail": caller.catches if reads else caller.tolerates,
         "has_looked": path in files.looked_for or caller.is_tested,
-    } | facts
-    access = FileAccess(rank.number, action, path, node=rank.node, **facts)
+    }
+    access = FileAccess(rank.number, action, path, node=rank.node, **usual | facts)
     rank.tell(access)
     if not reads:
         files.writing = path

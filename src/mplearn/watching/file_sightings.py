@@ -40,6 +40,7 @@ class FileAccess(Sighting):
 @dataclass(frozen=True)
 class CallWaited(Sighting):
     index: int
+    can_wait = True
 
 
 @dataclass(frozen=True)
