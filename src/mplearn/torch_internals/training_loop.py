@@ -17,6 +17,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from mplearn.torch_internals.hollow import is_hollow
 from mplearn.torch_internals.patching import all_patched
 
 _KEPT_INDICES = 64
@@ -148,6 +149,7 @@ def values_of(tensor: Tensor) -> Tensor | None:
         or tensor.is_quantized
         or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
         or not tensor.untyped_storage().nbytes()  # FSDP and ZeRO-3 free it
+        or is_hollow(tensor)
     ):
         return None
     return tensor

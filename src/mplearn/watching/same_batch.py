@@ -30,8 +30,10 @@ def same_batch_hazards(histories: dict[int, History], links: Links) -> Iterator[
 def _reads_a_dataset(history: History) -> bool:
     """One fixed batch, or fresh random numbers, are a benchmark's or a test's."""
     batches = history.batches
-    if any(batch.origin == "noise" or None in batch.inputs for batch in batches):
-        return any(b.origin == "loader" for b in batches) and len({b.first for b in batches}) > 1
+    if any(None in (batch.loss, *batch.inputs) for batch in batches):
+        return False  # the run has no values
+    if any(batch.origin == "noise" for batch in batches) and batches[0].origin != "loader":
+        return False
     needed = 2 if any(batch.origin == "loader" for batch in batches) else _WITHOUT_A_LOADER
     return len({batch.first for batch in batches}) >= needed
 
