@@ -103,7 +103,11 @@ def test_unlike_things_of_one_shape(program, phrases, form):
     says(hazard, phrases)
 
 
-@pytest.mark.parametrize("program", [program for program, _ in ERRORS + HAZARDS])
+@pytest.mark.parametrize(
+    "program",
+    [program for program, _ in HAZARDS]
+    + [pytest.param(program, marks=pytest.mark.full) for program, _ in ERRORS],
+)
 def test_the_sound_twin_draws_nothing(program):
     assert run(program, False, processes=False).hazards == []
 

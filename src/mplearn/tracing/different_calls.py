@@ -24,7 +24,8 @@ from mplearn.wording import format_ranks, table
 _KEEP_THE_GRAPH = (
     "Autograd runs a collective's backward pass only if the loss depends on its input. Keep the "
     "graph the same on every rank: run the layer even on an empty input, and do not replace its "
-    "result with a new tensor or detach it."
+    "result with a new tensor or detach it. If the input is only a placeholder, give it "
+    "`requires_grad=True`."
 )
 _TWO_MODELS = (
     "Every rank must run its DDP models, and their backward passes, in the same order and as many "
