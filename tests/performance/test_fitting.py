@@ -91,6 +91,20 @@ def test_a_forgotten_to_empty_is_still_an_error():
         measured(step, 2)
 
 
+@FULL
+def test_there_is_no_verdict_against_shards_that_fsdp_offloads():
+    def step(offloads):
+        from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+        policy = CPUOffloadPolicy() if offloads else OffloadPolicy()
+        fully_shard(nn.Linear(64, 64), offload_policy=policy)(torch.zeros(2, 64, device="cuda"))
+
+    gpu = dataclasses.replace(H100, memory_bytes=1000)
+    plain, offloaded = (measured(step, 2, (each,), hardware=gpu) for each in (False, True))
+    assert [hazard.kind for hazard in plain.hazards] == ["out_of_memory"] and not offloaded.hazards
+    assert "cannot tell" in describe_fit(offloaded.usage, gpu)
+
+
 def test_the_gpu_reports_the_hardwares_memory():
     def ask():
         held = torch.empty(10**9, device="cuda")
@@ -147,7 +161,7 @@ def test_the_peak_is_divided_into_its_parts():
 @pytest.mark.parametrize(
     "flags",
     [
-        "--checkpointing",
+        "--checkpointing --layers 1",
         pytest.param("--build-on cuda --float16 --fused", marks=FULL),
         pytest.param("--build-on meta", marks=FULL),
         pytest.param("--fsdp --checkpointing", marks=FULL),

@@ -44,7 +44,7 @@ _MANY_MODULES = 1000  # on all ranks together. With fewer, every rank runs in se
 _WAY_OUT = "Run it at a smaller size, or keep all values with --values (values=True)."
 
 
-class _Enough(SystemExit):
+class _EndOfScript(SystemExit):
     """Ends the script as `sys.exit()` would."""
 
 
@@ -91,7 +91,7 @@ class Measuring:
     def started(self, event: Event, request: Request) -> list[Tensor] | None:
         """Returns what to send in place of the call's inputs, if it carries no values."""
         if self.shortcuts.mirrors is not None:  # in a `finally` block, say
-            raise _Enough
+            raise _EndOfScript
         self._has_transfers |= event.is_transfer
         self._is_wrapped |= event.by_torch
         self._is_symmetric &= can_be_mirrored(event, self._options.cluster.world_size)
@@ -130,12 +130,12 @@ class Measuring:
         self._transport.wait(meeting)
         if 0 < self._rank < meeting.source:
             self.shortcuts.mirrors = meeting.source
-            raise _Enough
+            raise _EndOfScript
 
     def _stop(self) -> None:
         self.shortcuts.stopped_after, self.meter.on_forward = self._most_steps, None
         self._tell(TookShortcut(self._rank, is_stopped=True))
-        raise _Enough
+        raise _EndOfScript
 
     def _dropped(self) -> None:
         self.meter.is_without_values = True
