@@ -49,8 +49,8 @@ from mplearn.torch_internals.operators import unobserved
 from mplearn.tracing import Trace
 from mplearn.tracing.failures import Failure
 from mplearn.tracing.output import LabelledOutput
-from mplearn.tracing.watchdog import Timeouts, Watchdog
-from mplearn.tracing.watches import EXPLAINING_SECONDS, Sighting
+from mplearn.tracing.watchdog import EXPLAINING_SECONDS, Timeouts, Watchdog
+from mplearn.tracing.watches import Sighting
 
 _SHUTDOWN_SECONDS = 10.0
 _RUNS_ON_RANKS = re.compile(

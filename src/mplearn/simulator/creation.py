@@ -11,7 +11,7 @@ from typing import NamedTuple
 from mplearn.errors import DeadlockError, MismatchError
 from mplearn.layout import Cluster
 from mplearn.torch_internals.groups import asked_backends
-from mplearn.tracing.diagnosis import call_rows
+from mplearn.tracing.call_tables import call_rows
 from mplearn.tracing.events import Event
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import own_lines, walk

@@ -23,8 +23,7 @@ from mplearn.errors import Error
 from mplearn.simulator.cores import Cores
 from mplearn.tracing.failures import Failure, format_stack
 from mplearn.tracing.locations import thread_lines
-from mplearn.tracing.watchdog import Timeouts, Watchdog
-from mplearn.tracing.watches import EXPLAINING_SECONDS
+from mplearn.tracing.watchdog import EXPLAINING_SECONDS, Timeouts, Watchdog
 
 _UNWIND_SECONDS = 1.0  # how long a stopped rank gets to leave its `finally` blocks
 

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from mplearn.errors import DeadlockError
-from mplearn.tracing.call_tables import call_rows as call_rows
 from mplearn.tracing.call_tables import call_table
 from mplearn.tracing.different_calls import explain
 from mplearn.tracing.events import Event

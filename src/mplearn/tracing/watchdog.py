@@ -9,6 +9,8 @@ from mplearn.tracing.failures import format_stack
 from mplearn.tracing.locations import Location
 from mplearn.wording import paragraph
 
+EXPLAINING_SECONDS = 5.0  # how long the other ranks may run on: see `Monitor.may_explain`
+
 
 @dataclass(frozen=True)
 class Timeouts:

@@ -17,8 +17,6 @@ from torch import Tensor
 from mplearn.tracing.events import Event
 from mplearn.tracing.hazards import Hazard
 
-EXPLAINING_SECONDS = 5.0  # how long the other ranks may run on: see `Monitor.may_explain`
-
 
 @dataclass(frozen=True)
 class Sighting:
