@@ -121,7 +121,7 @@ def test_nothing_piles_up(options, monkeypatch):
         monkeypatch.setattr("mplearn.simulator.handles._RETIRED_HANDLES", 4)
         monkeypatch.setattr("mplearn.simulator.rank._FEW_UNWAITED", 4)
         monkeypatch.setattr("mplearn.tracing.history.LOOK_AHEAD", 4)
-        monkeypatch.setattr("mplearn.watching.links._KEPT_CALLS", 4)
+        monkeypatch.setattr("mplearn.watching.steps.links._KEPT_CALLS", 4)
         steps = 120
     run = mplearn.run(makes_mistakes_at_every_step, 2, (steps,), recent_calls=2, **options)
     assert {h.kind for h in run.hazards} - {"device"} == {

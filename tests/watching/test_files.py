@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 import mplearn
 from mplearn.tracing.locations import UNKNOWN
-from mplearn.watching.file_races import FileMonitor
-from mplearn.watching.file_sightings import FileAccess, Observed, Signalled
+from mplearn.watching.files.races import FileMonitor
+from mplearn.watching.files.sightings import FileAccess, Observed, Signalled
 from tests.support import one_line
 from tests.watching.file_programs import RACY, all_of_them
 

@@ -8,8 +8,8 @@ import torch
 
 import mplearn
 from mplearn.tracing.watches import Monitor
-from mplearn.watching.history import History, Milestone
-from mplearn.watching.steps import StepWatch
+from mplearn.watching.steps.history import History, Milestone
+from mplearn.watching.steps.watch import StepWatch
 from tests.support import line_of, one_line
 from tests.watching import training_programs as programs
 from tests.watching.training_programs import CASES

@@ -3,9 +3,9 @@
 from mplearn.tracing.passes import PassWatch
 from mplearn.tracing.unlike_watch import UnlikeWatch
 from mplearn.tracing.watches import Watch
-from mplearn.watching.file_hooks import FileWatch
-from mplearn.watching.hash_order import HashOrderWatch
-from mplearn.watching.steps import StepWatch
+from mplearn.watching.files.watch import FileWatch
+from mplearn.watching.hash_order.watch import HashOrderWatch
+from mplearn.watching.steps.watch import StepWatch
 
 
 def standard_watches(in_processes: bool = True) -> list[Watch]:

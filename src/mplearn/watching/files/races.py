@@ -14,9 +14,9 @@ from mplearn.tracing.events import Event
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import Location
 from mplearn.tracing.watches import Monitor, Sighting
-from mplearn.watching.clocks import Clock, ClockedCall, Clocks, connect
-from mplearn.watching.file_reports import Race, as_hazard
-from mplearn.watching.file_sightings import CallWaited, FileAccess, Locked, Observed, Signalled
+from mplearn.watching.files.clocks import Clock, ClockedCall, Clocks, connect
+from mplearn.watching.files.reports import Race, as_hazard
+from mplearn.watching.files.sightings import CallWaited, FileAccess, Locked, Observed, Signalled
 
 _KEPT_PATHS = 2048
 _KEPT_CALLS = 2048  # for each rank

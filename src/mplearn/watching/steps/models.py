@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mplearn.torch_internals.training_loop import place_in_mesh, plain_name, synchronized_by
-from mplearn.watching.history import Steps, Weight, WeightKey
+from mplearn.watching.steps.history import Steps, Weight, WeightKey
 
 
 class InUse(NamedTuple):

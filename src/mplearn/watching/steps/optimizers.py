@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mplearn.torch_internals.operators import unobserved, write_count
-from mplearn.watching.history import Look, Steps, Weight
-from mplearn.watching.models import Models
-from mplearn.watching.samples import Sample, numbers, sample
+from mplearn.watching.steps.history import Look, Steps, Weight
+from mplearn.watching.steps.models import Models
+from mplearn.watching.steps.samples import Sample, numbers, sample
 
 _FIRST_STEPS = 10
 _KEPT_RHYTHMS = 200

@@ -10,7 +10,7 @@ import ast
 import re
 from typing import Any
 
-from mplearn.watching.file_callers import last_name
+from mplearn.watching.files.callers import last_name
 
 _HELPER = "__set_orders__"
 _OPTIMIZERS = re.compile(r"SGD|\w*Adam\w*|RMSprop|Ada(grad|delta|factor)|Muon|Lion")
@@ -48,7 +48,7 @@ def rewritten(module: ast.Module) -> ast.Module:
     _Rewriter().visit(module)
     is_first = [_must_be_first(statement) for statement in module.body]
     place = [*is_first, False].index(False)
-    helper = ast.ImportFrom("mplearn.watching", [ast.alias("set_orders", _HELPER)], 0)
+    helper = ast.ImportFrom("mplearn.watching.hash_order", [ast.alias("set_orders", _HELPER)], 0)
     module.body.insert(place, helper)
     return ast.fix_missing_locations(module)
 

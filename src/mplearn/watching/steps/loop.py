@@ -18,12 +18,12 @@ from mplearn.tracing.events import Event
 from mplearn.tracing.locations import nearest_line, walk
 from mplearn.tracing.recorder import calls_so_far
 from mplearn.tracing.watches import Witness
-from mplearn.watching.batches import FirstBatches
-from mplearn.watching.history import History, Milestone, Steps
-from mplearn.watching.models import Models
-from mplearn.watching.optimizers import OptimizerTrack, is_looked_at
-from mplearn.watching.same_order import Epochs
-from mplearn.watching.stale import StaleOptimizers
+from mplearn.watching.steps.batches import FirstBatches
+from mplearn.watching.steps.history import History, Milestone, Steps
+from mplearn.watching.steps.models import Models
+from mplearn.watching.steps.optimizers import OptimizerTrack, is_looked_at
+from mplearn.watching.steps.same_order import Epochs
+from mplearn.watching.steps.stale import StaleOptimizers
 
 _KEPT_OPTIMIZERS = 64
 _KEPT_OVERFLOWS = 200

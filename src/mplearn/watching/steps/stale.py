@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from mplearn.torch_internals.operators import unobserved
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import Location, nearest_line
-from mplearn.watching.history import WRONG_EVERYWHERE, Steps, Weight
-from mplearn.watching.models import Models
-from mplearn.watching.optimizers import OptimizerTrack
-from mplearn.watching.samples import Sample, sample
+from mplearn.watching.steps.history import WRONG_EVERYWHERE, Steps, Weight
+from mplearn.watching.steps.models import Models
+from mplearn.watching.steps.optimizers import OptimizerTrack
+from mplearn.watching.steps.samples import Sample, sample
 from mplearn.wording import count
 
 _KEPT_REPLACEMENTS = 256

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from mplearn.tracing.locations import owner_of
 from mplearn.tracing.watches import Witness
-from mplearn.watching.file_sightings import Observed, Signalled
-from mplearn.watching.rank_files import files_of
+from mplearn.watching.files.rank_files import files_of
+from mplearn.watching.files.sightings import Observed, Signalled
 from mplearn.watching.taps import Look, Tap
 
 _ANY_OBJECT = ("multiprocessing",)  # each process has its own copy of one, so they count as one

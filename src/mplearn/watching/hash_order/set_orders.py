@@ -1,6 +1,6 @@
 """Follow the order of a set through the program, to where the ranks need the same order.
 
-`set_rewriting.py` puts calls of these functions into the program. They change no value.
+`rewriting.py` puts calls of these functions into the program. They change no value.
 """
 
 from __future__ import annotations

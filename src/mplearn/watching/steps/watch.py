@@ -12,12 +12,12 @@ from mplearn.torch_internals.training_loop import listening
 from mplearn.tracing.events import Event
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.watches import CurrentWitness, Monitor, Sighting, Watch, Witness
-from mplearn.watching.drift import drift_hazards, find_drifts
-from mplearn.watching.history import History, Milestone
-from mplearn.watching.links import Links, Traffic
-from mplearn.watching.loop import LoopFollower
-from mplearn.watching.same_batch import same_batch_hazards
-from mplearn.watching.skips import skip_hazards
+from mplearn.watching.steps.drift import drift_hazards, find_drifts
+from mplearn.watching.steps.history import History, Milestone
+from mplearn.watching.steps.links import Links, Traffic
+from mplearn.watching.steps.loop import LoopFollower
+from mplearn.watching.steps.same_batch import same_batch_hazards
+from mplearn.watching.steps.skips import skip_hazards
 
 
 class StepWatch(Watch):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from mplearn.tracing.locations import nearest_line
-from mplearn.watching.history import BatchSeen
-from mplearn.watching.samples import checksum
+from mplearn.watching.steps.history import BatchSeen
+from mplearn.watching.steps.samples import checksum
 
 _KEPT_BATCHES = 6
 _KEPT_CALLS = 4

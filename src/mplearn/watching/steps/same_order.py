@@ -16,7 +16,7 @@ from torch.utils.data import (
 
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import Location, nearest_line
-from mplearn.watching.history import WRONG_EVERYWHERE, Steps
+from mplearn.watching.steps.history import WRONG_EVERYWHERE, Steps
 from mplearn.wording import format_list
 
 _SHUFFLERS = RandomSampler, SubsetRandomSampler, WeightedRandomSampler

@@ -22,9 +22,9 @@ from mplearn.tracing.events import Event
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import Location, is_installed, owner_of
 from mplearn.tracing.watches import CurrentWitness, Monitor, Sighting, Watch, Witness
-from mplearn.watching import set_orders
-from mplearn.watching.set_orders import OrderUsed
-from mplearn.watching.set_rewriting import rewritten
+from mplearn.watching.hash_order import set_orders
+from mplearn.watching.hash_order.rewriting import rewritten
+from mplearn.watching.hash_order.set_orders import OrderUsed
 from mplearn.watching.taps import tapping
 
 _MAKES_SETS = re.compile(rb"set\(|hash\(")

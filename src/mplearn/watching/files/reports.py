@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from mplearn.tracing.hazards import Hazard
-from mplearn.watching.file_sightings import FileAccess
+from mplearn.watching.files.sightings import FileAccess
 
 # A race is shown at the access that comes first here, whichever of the two really came first.
 _VERBS = {

@@ -12,10 +12,10 @@ import torch
 
 from mplearn.tracing.hazards import Hazard
 from mplearn.tracing.locations import Location
-from mplearn.watching.history import WRONG_EVERYWHERE, History, Weight
-from mplearn.watching.links import Links
-from mplearn.watching.replicas import RankPair, common_steps
-from mplearn.watching.samples import are_proportional, gap, largest
+from mplearn.watching.steps.history import WRONG_EVERYWHERE, History, Weight
+from mplearn.watching.steps.links import Links
+from mplearn.watching.steps.replicas import RankPair, common_steps
+from mplearn.watching.steps.samples import are_proportional, gap, largest
 from mplearn.wording import count, format_ranks
 
 _ROUNDING = 1e-5  # of the largest gradient

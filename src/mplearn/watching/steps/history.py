@@ -9,7 +9,7 @@ import torch
 
 from mplearn.tracing.locations import UNKNOWN, Location
 from mplearn.tracing.watches import Sighting
-from mplearn.watching.samples import Sample
+from mplearn.watching.steps.samples import Sample
 
 WRONG_EVERYWHERE = "every backend, with no error"
 

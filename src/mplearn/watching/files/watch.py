@@ -26,11 +26,11 @@ import torch
 from mplearn.tracing.events import Event
 from mplearn.tracing.locations import is_installed
 from mplearn.tracing.watches import CurrentWitness, Monitor, Watch, Witness
-from mplearn.watching.file_callers import FileCaller
-from mplearn.watching.file_races import FileMonitor
-from mplearn.watching.file_sightings import Action, CallWaited, FileAccess, Locked, Observed
-from mplearn.watching.rank_files import files_of
-from mplearn.watching.side_channels import SIDE_CHANNELS
+from mplearn.watching.files.callers import FileCaller
+from mplearn.watching.files.races import FileMonitor
+from mplearn.watching.files.rank_files import files_of
+from mplearn.watching.files.side_channels import SIDE_CHANNELS
+from mplearn.watching.files.sightings import Action, CallWaited, FileAccess, Locked, Observed
 from mplearn.watching.taps import Tap, tapped, tapping, when_imported
 
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")

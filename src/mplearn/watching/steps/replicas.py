@@ -10,9 +10,9 @@ import functools
 import operator
 from collections.abc import Callable, Iterable
 
-from mplearn.watching.history import History, Weight
-from mplearn.watching.links import Links
-from mplearn.watching.samples import are_proportional, looks_random
+from mplearn.watching.steps.history import History, Weight
+from mplearn.watching.steps.links import Links
+from mplearn.watching.steps.samples import are_proportional, looks_random
 
 _STARTED_EQUAL = "It started with the same values on these ranks"
 

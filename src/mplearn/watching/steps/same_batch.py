@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from mplearn.tracing.hazards import Hazard
-from mplearn.watching.history import WRONG_EVERYWHERE, History
-from mplearn.watching.links import Links
+from mplearn.watching.steps.history import WRONG_EVERYWHERE, History
+from mplearn.watching.steps.links import Links
 from mplearn.wording import format_ranks
 
 _WITHOUT_A_LOADER = 4  # fewer batches than this may be a smoke test's

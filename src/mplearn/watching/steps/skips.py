@@ -9,9 +9,9 @@ from fractions import Fraction
 from typing import Any
 
 from mplearn.tracing.hazards import Hazard
-from mplearn.watching.drift import Drift
-from mplearn.watching.history import WRONG_EVERYWHERE, History, Steps
-from mplearn.watching.links import Links
+from mplearn.watching.steps.drift import Drift
+from mplearn.watching.steps.history import WRONG_EVERYWHERE, History, Steps
+from mplearn.watching.steps.links import Links
 from mplearn.wording import format_ranks
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from mplearn.tracing.events import Event, Shape
-from mplearn.watching.history import Milestone
+from mplearn.watching.steps.history import Milestone
 
 Relation = Literal["data", "tensor", "all_to_all", "ring", "pipeline", "none"]
 Ranks = tuple[int, ...]

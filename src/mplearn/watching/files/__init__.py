@@ -1,0 +1,1 @@
+"""Races on files. Start at `watch.py`."""

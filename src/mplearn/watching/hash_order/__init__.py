@@ -1,0 +1,1 @@
+"""Orders that depend on the hash seed. Start at `watch.py`."""

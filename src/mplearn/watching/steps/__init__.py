@@ -1,0 +1,1 @@
+"""Mistakes in optimizer steps and data. Start at `watch.py`."""
