@@ -105,6 +105,71 @@ def test_the_first_step_and_parameter_that_differ_are_named(command, cause, step
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(
+    ("loop", "ranks", "faults"),
+    [
+        (
+            "sequence_parallel",
+            2,
+            {"plain_norm": ("gradient_not_summed", "1.bias"), "scaled": ("wrong_scale", "4 times")},
+        ),
+        ("batch_norm", 2, {"local": ("local_batch_statistics", "BatchNorm1d")}),
+        ("tiny_shards", 4, {"sum": ("sum_instead_of_mean", "3.bias")}),
+        ("clamped", 2, {"no_all_reduce": ("gradient_not_averaged", "mean of the 2")}),
+        ("reloaded", 2, {"no_ddp": ("gradient_not_averaged", "Step 3")}),
+        ("signs", 2, {"bypass": ("gradient_not_averaged", "Step 1")}),
+        ("one_rank_steps", 2, {"no_broadcast": ("unknown", "step on rank 1")}),
+        ("padded_sampler", 2, {"uneven": ("batch_padded", "Step 2")}),
+        ("vocabulary", 2, {"no_mask": ("unknown", "forward")}),
+        ("raw_tensors", 2, {"no_all_reduce": ("gradient_not_averaged", "optimizer_params")}),
+        ("whole_model_on_each_stage", 2, {"no_step": ("update_not_applied", "step on rank 1")}),
+        (
+            "experts",
+            2,
+            {
+                "not_divided": ("sum_instead_of_mean", "2 times too large"),
+                "averaged": ("different_shards_summed", "ranks 0, 1"),
+            },
+        ),
+        (
+            "tensor_parallel",
+            2,
+            {
+                "no_copy": ("gradient_not_summed", "norm.bias"),
+                "one_dropout": ("dropout", "ShardedMLP"),
+                "forked_dropout": ("dropout", "ShardedMLP"),
+                "half_detached": ("unknown", "Check backward"),
+            },
+        ),
+        (
+            "loss_scaling",
+            2,
+            {
+                "early": ("loss_scale_overflow", "2 steps here, and 1 on one rank"),
+                "always": ("loss_scale_overflow", "every step"),
+                "on_one_rank": ("skipped_step", "on rank 1"),
+            },
+        ),
+    ],
+)
+def test_other_loops_pass_and_their_mistakes_are_named(loop, ranks, faults):
+    script = SCRIPT.with_name("loops.py")
+    verdict = mplearn.verify(script, ranks, [loop])
+    assert verdict and verdict.steps >= 2, verdict
+    assert not any("same work" in note or "repeat" in note for note in verdict.notes)
+    for fault, (cause, words) in faults.items():
+        lead = mplearn.verify(script, ranks, [loop, fault]).findings[0]
+        assert lead.cause == cause and words in lead.message, lead.message
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("obstacle", ["--dropout 0.1", "--rank-batch 3"])
+def test_replicas_that_drift_are_mentioned_even_if_the_runs_cannot_be_compared(obstacle):
+    assert "replicas" not in verify(f"2 ddp {obstacle}").findings[0].message
+    assert "replicas of 4.bias" in verify(f"2 ddp {obstacle} --fault bypass").findings[0].message
+
+
+@pytest.mark.full
 def test_data_that_is_sharded_by_the_local_rank_shows_only_on_two_nodes():
     assert verify("4 ddp --fault local_rank")
     assert verify("4 ddp --fault local_rank", nodes=2).findings[0].cause == "samples_left_out"

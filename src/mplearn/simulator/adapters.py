@@ -150,9 +150,7 @@ def _move_inputs(wrapper: nn.Module, gpu: int) -> None:
 
 def sync_batch_norm(real: Any, devices: Devices, norm: nn.SyncBatchNorm, x: Tensor) -> Tensor:
     """torch has it only as GPU kernels. This is the same arithmetic, with other messages."""
-    if not (
-        norm.training and dist.is_initialized() and dist.get_world_size(norm.process_group) > 1
-    ):
+    if not (norm.training and dist.is_initialized()):
         return real(norm, x)
     rows = x.movedim(1, -1).reshape(-1, x.size(1)).to(torch.promote_types(x.dtype, torch.float32))
     sums = torch.stack([rows.sum(0), rows.square().sum(0), torch.full_like(rows.sum(0), len(rows))])

@@ -19,6 +19,7 @@ class GlobalBatch:
     whole: list[bytes]  # the reference's samples
     shards: dict[frozenset[bytes], list[int]]  # the ranks that read each distinct batch
     samples: int  # in those batches together
+    step: int
 
     @classmethod
     def of(cls, reference: StepTaken, ranks: Sequence[StepTaken]) -> "GlobalBatch | None":
@@ -37,7 +38,7 @@ class GlobalBatch:
             rows = _rows(step)
             samples += 0 if frozenset(rows) in shards else len(rows)
             shards.setdefault(frozenset(rows), []).append(step.rank)
-        return cls(_rows(reference), shards, samples)
+        return cls(_rows(reference), shards, samples, reference.number)
 
     @property
     def ranks(self) -> list[int]:
@@ -46,6 +47,14 @@ class GlobalBatch:
     def difference(self) -> Explanation | None:
         whole, read = set(self.whole), set().union(*self.shards)
         size = len(self.whole)
+        is_multiple = self.step == 1 and self.samples == size * len(self.shards)
+        if read >= whole and 0 < self.samples - size < len(self.shards) and not is_multiple:
+            said = f"the ranks train on {count(self.samples, 'sample')}, and one rank on {size}."
+            advice = (
+                "`DistributedSampler` repeats samples, so that every rank has the same number. That "
+                "is often accepted. For this check, use a data set that the ranks divide."
+            )
+            return Explanation("batch_padded", said, advice, "different_data")
         if read == whole:
             return None
         if read < whole:

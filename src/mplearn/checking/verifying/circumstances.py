@@ -1,21 +1,52 @@
 """Causes that the numbers do not show, and the rest of the run does: its data, dropout, a tie."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from mplearn.checking.judging.tensor_diff import Comparison
 from mplearn.checking.report import UNKNOWN, Explanation, Finding
+from mplearn.checking.verifying.locating import is_constant
 from mplearn.checking.verifying.pairing import Pairing
-from mplearn.checking.verifying.records import TensorHistory
-from mplearn.checking.verifying.verdict import StepFinding, not_comparable
-from mplearn.wording import format_list
+from mplearn.checking.verifying.records import RunRecords, StepTaken, TensorHistory
+from mplearn.checking.verifying.verdict import NOT_COMPARABLE, StepFinding, not_comparable
+from mplearn.wording import count, format_list, format_ranks
+
+LOWER_LOSS_SCALE = (
+    "For this check, start lower, as in `GradScaler(init_scale=256)`, or use float32."
+)
 
 
-def earlier_cause(pairing: Pairing, step: int, lead: Finding) -> list[StepFinding]:
-    """What made the gradients differ before any of them was computed."""
+def other_skips(pairing: Pairing, step: int) -> list[StepFinding]:
+    """After a step that not everyone skipped, the steps of one number are of different batches."""
+
+    def skips(run: RunRecords, rank: int) -> set[tuple[int, float]]:
+        return {(s.number, s.scale) for s in run.skipped if s.rank == rank and s.number <= step}
+
+    by_rank = {r: skips(pairing.run, r) for r, steps in enumerate(pairing.run.steps) if steps}
+    most = max(map(len, by_rank.values()))
+    if len(ranks := [rank for rank in by_rank if len(by_rank[rank]) == most]) < len(by_rank):
+        said = f"`GradScaler` skips a step on {format_ranks(ranks)}, which the others take."
+        advice = (
+            "It sees only its own rank's gradients. If the ranks have different parameters, use "
+            "`ShardedGradScaler`. If they are replicas, their gradients are not all-reduced."
+        )
+        explanation = Explanation("skipped_step", said, advice, "wrong_update")
+        return [StepFinding.of(explanation.at("the steps", ranks), step)]
+    if (expected := skips(pairing.reference, 0)) == by_rank[ranks[0]]:
+        return []
+    said = f"`GradScaler` has skipped {count(most, 'step')} here, and {len(expected)} on one rank."
+    advice = f"A smaller batch overflows sooner, so this need not be a mistake. {LOWER_LOSS_SCALE}"
+    return [not_comparable("loss_scale_overflow", said, advice, step)]
+
+
+def other_data(pairing: Pairing, step: int) -> list[StepFinding]:
     batches = pairing.batches(step)
     if batches and (difference := batches.difference()):
         return [StepFinding.of(difference.at("the data", batches.ranks), step)]
-    if lead.cause != UNKNOWN:
-        return []
-    taken = [*pairing.reference.at(step), *pairing.run.at(step)]
+    return []
+
+
+def dropout(taken: Sequence[StepTaken], step: int) -> list[StepFinding]:
     if module := next((each.random_module for each in taken if each.random_module), None):
         said = f"{module} draws random numbers, as dropout does, and the gradients differ."
         advice = (
@@ -47,6 +78,13 @@ def in_context(
             return Explanation("tied_gradient_not_summed", finding.evidence, advice, finding.kind)
     if finding.cause != UNKNOWN:
         return None
+    if ranks := _share_a_gradient(pairing, step, whole, c):
+        said = f"{format_ranks(ranks)} have different weights here, but the very same gradient."
+        advice = (
+            "It is all-reduced over ranks that hold different shards or experts. All-reduce it only "
+            "over the ranks that hold the same weights: pass the data-parallel `group=`."
+        )
+        return Explanation("different_shards_summed", said, advice, finding.kind)
     if step > 1 and c.matches(whole.gradient(step) + whole.gradient(step - 1)):
         said = f"step {step - 1}'s gradient is still in it, on {c.who}."
         advice = "`zero_grad` must clear every gradient, buffer and bucket."
@@ -59,4 +97,51 @@ def in_context(
             "`SyncBatchNorm`, or put the norm in eval mode."
         )
         return Explanation("local_batch_statistics", finding.evidence, advice, finding.kind)
+    return None
+
+
+def _share_a_gradient(
+    pairing: Pairing, step: int, whole: TensorHistory, c: Comparison
+) -> list[int]:
+    """The ranks that have the wrong gradient of one of them, for other weights."""
+    held = (each.history for each in pairing.holdings[whole])
+    mine = next(history for history in held if history.rank == c.wrong[0].rank)
+    others = {
+        other.rank
+        for other in pairing.run.histories
+        if other.rank != mine.rank
+        and other.position == mine.position
+        and not other.values.equal(mine.values)
+        and other.gradient(step).equal(mine.gradient(step))
+    }
+    return sorted({mine.rank, *others}) if others and mine.gradient(step).any() else []
+
+
+def with_what_else_shows(pairing: Pairing, lead: StepFinding) -> StepFinding:
+    """Two mistakes show in the ranks' own run: one never steps, or replicas drift apart."""
+    idle = [rank for rank, steps in enumerate(pairing.run.steps) if not steps]
+    if idle and lead.cause in ("missing_parameter", "detached_graph", UNKNOWN):
+        said = f"No optimizer ever takes a step on {format_ranks(idle)}."
+        if lead.cause == UNKNOWN:
+            return replace(lead, advice=f"{said} Check that first. {lead.advice}")
+        advice = f"{said} Each rank must update the parameters that it uses."
+        return replace(lead, cause="update_not_applied", advice=advice)
+    if lead.kind == NOT_COMPARABLE and lead.step and (name := _drifting(pairing, lead.step)):
+        said = (
+            f"But after this step the replicas of {name} differ from one another. Unless you mean "
+            "them to, that is a mistake: `mplearn run` says more."
+        )
+        return replace(lead, advice=f"{lead.advice}\n{said}")
+    return lead
+
+
+def _drifting(pairing: Pairing, step: int) -> str | None:
+    for whole in pairing.trained:
+        replicas = [
+            history.weights(step)[mine]
+            for history, mine, where in pairing.holdings[whole]
+            if len(where) == whole.start.size and not is_constant(whole.values)
+        ]
+        if any(not each.allclose(replicas[0], equal_nan=True) for each in replicas[1:]):
+            return whole.name
     return None

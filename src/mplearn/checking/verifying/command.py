@@ -11,10 +11,11 @@ from dataclasses import replace
 from typing import Any
 
 from mplearn.checking.report import Finding
+from mplearn.checking.verifying.circumstances import LOWER_LOSS_SCALE
 from mplearn.checking.verifying.judge import RunJudge
 from mplearn.checking.verifying.pairing import Pairing
 from mplearn.checking.verifying.recording import Jitter, StepRecording
-from mplearn.checking.verifying.records import Enough, RunRecords
+from mplearn.checking.verifying.records import Enough, RunRecords, StepTaken
 from mplearn.checking.verifying.rounding import Rounding
 from mplearn.checking.verifying.verdict import StepFinding, Verification, not_comparable
 from mplearn.errors import DeadlockError, MismatchError, RankError, UsageError
@@ -58,22 +59,29 @@ def verify(
     limit = steps or max(_FEWEST_STEPS, _RANK_STEPS // world_size)
     options = {"module": module, "stall": stall}
 
-    def on_one_rank(jitter: Jitter | None = None) -> RunRecords:
-        arguments = args if reference is None else reference
-        return _record(script, 1, arguments, StepRecording(limit, jitter), **options)
+    def on_one_rank(recording: StepRecording) -> RunRecords:
+        return _record(script, 1, args if reference is None else reference, recording, **options)
 
-    verdict = Verification(os.fspath(script), world_size, [])
+    def disturbed(jitter: Jitter) -> RunRecords:
+        return on_one_rank(StepRecording(limit, jitter))
+
+    def probed(steps: int) -> list[StepTaken]:
+        with contextlib.suppress(*_FAILURES):  # it only looks for an excuse
+            return on_one_rank(StepRecording(steps, probes=True)).at(steps)
+        return []
+
+    verdict = Verification(str(script), world_size, [])
     try:
         run = _record(script, world_size, args, StepRecording(limit), nodes=nodes, **options)
     except _FAILURES as error:
         return replace(verdict, findings=[StepFinding.of(Finding.of_error(error))])
     try:
-        expected = on_one_rank()
+        expected = on_one_rank(StepRecording(limit))
         if obstacle := _obstacle(expected, run):
             return replace(verdict, findings=[obstacle])
-        rounding = Rounding(expected, max(expected.epsilon, run.epsilon), on_one_rank)
+        rounding = Rounding(expected, max(expected.epsilon, run.epsilon), disturbed)
         pairing = Pairing(expected, run, rounding.tolerance)
-        judge = RunJudge(pairing, rounding)
+        judge = RunJudge(pairing, rounding, probed)
         findings = judge.findings()
     except _FAILURES as error:
         advice = (
@@ -118,6 +126,9 @@ def _obstacle(reference: RunRecords, run: RunRecords) -> StepFinding | None:
         )
         advice = "Start `torch.cuda.device_count()` of them, or ask for one with --reference."
         return not_comparable("reference_not_one_rank", said, advice)
+    if any(each.skipped and not each.length for each in (reference, run)):
+        said = "`GradScaler` finds an overflow in every step, and skips them all."
+        return not_comparable("loss_scale_overflow", said, LOWER_LOSS_SCALE)
     if not reference.length or not run.length:
         where = "on one rank" if run.length else "here" if reference.length else "in either run"
         advice = (

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from mplearn.checking.judging.error_patterns import explain_gradient
+from mplearn.checking.judging.error_patterns import UNEXPLAINED, explain_gradient
 from mplearn.checking.judging.ownership import Claim
-from mplearn.checking.judging.tensor_diff import Comparison, format_by_rank
+from mplearn.checking.judging.tensor_diff import Comparison, format_by_rank, largest
 from mplearn.checking.report import UNKNOWN, Explanation, Finding
 from mplearn.wording import format_ranks
 
@@ -36,6 +36,10 @@ def explain_gradients(
     """One for each. `replicas` is the number of different batches that the ranks read, if known."""
     degrees = _degrees(comparisons, replicas)
     findings = [_explain(comparison, degrees) for comparison in comparisons]
+    last_layer = comparisons[0].name.rsplit(".", 2)[0]
+    at_the_end = [c for c in comparisons if c.name.rsplit(".", 2)[0] == last_layer]
+    if all(not c.wrong and largest(c.flat) for c in at_the_end):
+        findings = [_in_backward(f, c) for f, c in zip(findings, comparisons)]
     factors = _factors(comparisons)
     is_telling = any(
         f and f.cause in ("sum_instead_of_mean", "mean_instead_of_sum") for f in findings
@@ -61,7 +65,10 @@ def _degrees(comparisons: Sequence[Comparison], replicas: int | None) -> list[_D
     # A wrong mean over the replicas spoils every gradient. An extra all-reduce spares the last layer's.
     ranks, are_all_wrong = comparisons[0].ranks, all(c.wrong for c in comparisons)
     if replicas is None:
-        return [_Degree(ranks, "the number of ranks", are_all_wrong)]
+        # An expert has no replica to be all-reduced with, and gets a part of every rank's loss.
+        wrong = [c for c in comparisons if c.wrong]
+        are_experts = not comparisons[-1].wrong and all(len(c.claims) == 1 for c in wrong)
+        return [_Degree(ranks, "the number of ranks", are_all_wrong or are_experts)]
     within = _Degree(ranks // replicas, "the number of ranks that share a batch", False)
     across = _Degree(replicas, "the number of data-parallel replicas", True)
     axes = [across, within] if are_all_wrong else [within, across]
@@ -116,9 +123,21 @@ def _where_to_look(c: Comparison, is_data_parallel: bool) -> str:
         "have different numbers of tokens. Then check "
     )
     return (
-        f"None of the usual mistakes fits these numbers. Check {labels * is_data_parallel}the forward "
+        f"{UNEXPLAINED} Check {labels * is_data_parallel}the forward "
         "pass. `mplearn.compare` can find the first submodule that is wrong."
     )
+
+
+def _in_backward(finding: Finding | None, c: Comparison) -> Finding | None:
+    """For a step in which the last layer's gradient is right."""
+    if finding is None or finding.cause != UNKNOWN or c.disagree:
+        return finding
+    advice = (
+        f"{UNEXPLAINED} The last layer's gradient is right, so the forward pass and the loss "
+        "probably are. Check backward from the loss down to this tensor: each collective needs a "
+        "backward of its own. Then check how this gradient is reduced."
+    )
+    return replace(finding, advice=advice)
 
 
 def _factors(comparisons: Sequence[Comparison]) -> dict[int, float]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from operator import methodcaller
@@ -11,11 +11,17 @@ from mplearn.checking.judging.ownership import Claim
 from mplearn.checking.judging.tensor_diff import Comparison, largest
 from mplearn.checking.report import UNKNOWN, Explanation, Finding
 from mplearn.checking.verifying import starts
-from mplearn.checking.verifying.circumstances import earlier_cause, in_context
+from mplearn.checking.verifying.circumstances import (
+    dropout,
+    in_context,
+    other_data,
+    other_skips,
+    with_what_else_shows,
+)
 from mplearn.checking.verifying.gradients import explain_gradients
 from mplearn.checking.verifying.pairing import Pairing
 from mplearn.checking.verifying.placing import Holding
-from mplearn.checking.verifying.records import TensorHistory
+from mplearn.checking.verifying.records import StepTaken, TensorHistory
 from mplearn.checking.verifying.rounding import Rounding
 from mplearn.checking.verifying.verdict import StepFinding, not_comparable
 from mplearn.checking.verifying.weights import WeightStep, other_settings
@@ -25,13 +31,19 @@ _STEADIER = "Use float32, a lower learning rate or fewer steps."
 
 
 class RunJudge:
-    def __init__(self, pairing: Pairing, rounding: Rounding) -> None:
-        self._pairing, self._rounding = pairing, rounding
+    def __init__(
+        self, pairing: Pairing, rounding: Rounding, probe: Callable[[int], list[StepTaken]]
+    ) -> None:
+        self._pairing, self._rounding, self._probe = pairing, rounding, probe
         self._reference, self._run, self._trained = pairing.reference, pairing.run, pairing.trained
         self.right_steps = 0
         self.notes: list[str] = []
 
     def findings(self) -> list[StepFinding]:
+        found = self._first_difference()
+        return found and [with_what_else_shows(self._pairing, found[0]), *found[1:]]
+
+    def _first_difference(self) -> list[StepFinding]:
         foreign = [history for history in self._pairing.optimized.foreign if history.learns]
         found = [*starts.different_starts(foreign, self._run.histories, self._reference.histories)]
         found = found or [
@@ -46,11 +58,9 @@ class RunJudge:
                 said = "a gradient is NaN or infinite on one rank too."
                 return [not_comparable("not_finite", said, _STEADIER, step)]
             gradients = self._gradients(step)
-            if gradients and (reason := earlier_cause(self._pairing, step, gradients[0][1])):
-                return reason
             found = [*self._beyond_rounding(step, gradients)] or [*self._weights(step)]
             if found:
-                return self._stale_copies(step - 1) or found
+                return self._earlier_cause(step, found[0]) or found
             if gradients and self._rounding.drowns(self._trained, methodcaller("gradient", step)):
                 return self._drowned(step)
             self.right_steps = step
@@ -70,16 +80,27 @@ class RunJudge:
                 "the reference. A mistake in them would show only in the next step's gradients."
             )
         batches = self._pairing.batches(1)
-        holdings = [self._pairing.optimized.holdings[whole] for whole in self._trained]
+        holdings = [self._pairing.holdings[whole] for whole in self._trained]
         are_replicas = all(
             len(some) == self._pairing.size and len(some[0].where) == whole.start.size
             for whole, some in zip(self._trained, holdings)
         )
         if self._pairing.size > 1 and are_replicas and batches and len(batches.shards) == 1:
             notes.append(
-                "Every rank has the whole model and the whole batch, so they all do the same work."
+                "Every rank has the whole model, and gives it the whole batch. Unless the model "
+                "shards its input itself, they all do the same work."
             )
         return notes
+
+    def _earlier_cause(self, step: int, lead: Finding) -> list[StepFinding]:
+        """What made the runs differ before any of this step's gradients was computed."""
+        found = other_skips(self._pairing, step) or other_data(self._pairing, step)
+        if found := found or self._stale_copies(step - 1):
+            return found
+        if lead.cause not in (UNKNOWN, "local_batch_statistics"):
+            return []
+        taken = [*self._reference.at(step), *self._run.at(step)]
+        return dropout(taken, step) or dropout(self._probe(step), step)
 
     def _drowned(self, step: int) -> list[StepFinding]:
         said = "on one rank, rounding alone changes the gradients by over a sixth of their size."
@@ -93,12 +114,17 @@ class RunJudge:
         nearby = max(largest(whole.gradient(step)) for whole in wholes) if wholes else 0.0
         compared = {}
         for whole in wholes:
+            # What one rank does after its step too, such as a clamp, makes up for no gradient.
+            is_own_gradient = whole.steps[step].is_completed_later and bool(
+                self._weight_step(whole, step, self._pairing.holdings[whole]).wrong
+            )
             claims = [
                 Claim(history.rank, where, history.gradient(step)[mine])
                 for history, mine, where in self._pairing.holdings[whole]
                 if history.is_optimized
                 and step in history.steps
-                and not history.steps[step].is_completed_later
+                and (is_own_gradient or not history.steps[step].is_completed_later)
+                and not history.steps[step].communicates
                 and not whole.steps[step].communicates
             ]
             if claims:
@@ -171,9 +197,6 @@ class RunJudge:
             if step not in whole.steps or not weights.wrong:
                 continue
             finding = weights.explain().at(whole.name, sorted({c.rank for c in weights.wrong}))
-            if reason := earlier_cause(self._pairing, step, finding):
-                yield from reason
-                return
             if finding.cause != UNKNOWN or not self._rounding.explains(
                 whole, methodcaller("weights", step), weights.wrong
             ):
@@ -197,6 +220,8 @@ class RunJudge:
         counts = {rank: len(steps) for rank, steps in enumerate(self._run.steps) if steps}
         if not (ranks := [rank for rank, number in counts.items() if number != expected]):
             return []
+        if skipped := other_skips(self._pairing, self._pairing.length + 1):
+            return skipped
         taken = count(counts[ranks[0]], "step")
         said = f"one rank takes {expected}, and here {format_ranks(ranks)} stop after {taken}."
         if counts[ranks[0]] > expected:

@@ -25,15 +25,20 @@ class Pairing:
 
     def idle_copies(self, whole: TensorHistory) -> list[Holding]:
         """Those that forward may use, though no optimizer gives them a gradient."""
-        held = self.optimized.holdings[whole]
-        unmoved = [each for each in held if each.history.is_used and not each.history.learns]
+        held, active = self.optimized.holdings[whole], self._active(whole)
+        unmoved = [each for each in held if each.history.is_used and each.history not in active]
         return [*self.copies.holdings[whole], *unmoved]
 
     def batches(self, step: int) -> GlobalBatch | None:
         """What a later pipeline stage gets is no data. It has a smaller model, with another start."""
+        if len(self.run.at(step)) < self.size:
+            return None  # a rank tells of its data only when it takes a step
         first = min(self.used or self.trained, key=lambda whole: whole.order)
         holdings = [*self.optimized.holdings[first], *self.copies.holdings[first]]
         expected, at_start = self.reference.at(step)[0], {h.history.rank for h in holdings}
+        is_one_layer = expected.model_size <= 2 < len(self.used)
+        if is_one_layer and any(len(each.where) < first.start.size for each in holdings):
+            return None  # a sharded embedding gets token ids that were shifted or masked for it
         readers = [
             taken
             for taken in self.run.at(step)
@@ -51,14 +56,19 @@ class Pairing:
             return whole.name
         return self.used[min(places, key=lambda place: (place.mine - worst).abs().min()).owner].name
 
+    def _active(self, whole: TensorHistory) -> set[TensorHistory]:
+        held = {each.history for each in self.optimized.holdings[whole] if each.history.learns}
+        return {history for history in held if not history.gets_only_zeros} or held
+
     def _learning(self, whole: TensorHistory) -> list[Holding]:
         """A rank may keep a part that it never uses, such as another stage's layers.
 
         So one that gets no gradient counts only where no other does.
         """
         held = self.optimized.holdings[whole]
-        active = [holding for holding in held if holding.history.learns]
-        idle = [holding for holding in held if not holding.history.learns]
+        learning = self._active(whole)
+        active = [holding for holding in held if holding.history in learning]
+        idle = [holding for holding in held if holding.history not in learning]
         if not any(history.learns for history in self.optimized.unplaced):
             idle += self.copies.holdings[whole]
         covered = torch.zeros(whole.start.size, dtype=torch.bool)

@@ -16,6 +16,7 @@ from mplearn.checking.verifying.records import TensorHistory
 
 _EXACT = 1e-5
 _ALIKE = 0.5  # the cosine from which a wrong gradient still shows whose it is
+_TELLING = 4  # fewer elements than this are often parallel by chance
 
 
 class Holding(NamedTuple):
@@ -128,7 +129,8 @@ class Placements:
             whole = self._reference[options[i].owner]
             is_sure = i < len(beside) or not is_guess or whole.start.shape == history.start.shape
             is_likely = expected in whole.names if expected else cosines[i] > _ALIKE or not is_guess
-            if is_likely and (is_sure or cosines[i] > 1 - self._tolerance):
+            is_parallel = cosines[i] > 1 - self._tolerance and history.start.size >= _TELLING
+            if is_likely and (is_sure or is_parallel):
                 return [options[i]]
         return []
 

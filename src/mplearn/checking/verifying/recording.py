@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import (
@@ -18,14 +19,17 @@ from torch.optim.optimizer import (
 )
 from torch.utils._pytree import tree_leaves
 
+from mplearn.checking.verifying.randomness import DrawProbe, are_equal, rng_states
 from mplearn.checking.verifying.records import (
     Array,
     RunRecords,
+    StepSkipped,
     StepTaken,
     TensorHistory,
     TensorStep,
 )
 from mplearn.torch_internals.operators import in_backward, unobserved
+from mplearn.torch_internals.patching import patched
 from mplearn.tracing.recorder import calls_so_far
 from mplearn.tracing.watches import CurrentWitness, Watch, Witness
 
@@ -33,21 +37,23 @@ _SETTINGS = ("lr", "weight_decay", "momentum", "betas[0]", "betas[1]", "eps")
 _NUMBERS = (int, float, Tensor)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
+_Visits = dict[tuple[nn.Module, bool], None]  # in order: each module's start, and its end (True)
+
 
 class Jitter(NamedTuple):
-    """Disturb each layer's output as rounding would, to see what rounding does to the run."""
+    """Disturb each layer's output and its gradient as rounding would, to see what rounding does to the run."""
 
     epsilon: float  # the relative size, whose sign turns the disturbance round
 
 
 class StepRecording(Watch):
-    def __init__(self, steps: int, jitter: Jitter | None = None) -> None:
-        self._steps, self._jitter = steps, jitter
+    def __init__(self, steps: int, jitter: Jitter | None = None, probes: bool = False) -> None:
+        self._steps, self._jitter, self._probes = steps, jitter, probes
         self.worlds: list[RunRecords] = []  # a script that spawns its ranks has several
         self._recorders: dict[int, _StepRecorder] = {}
 
     def __reduce__(self) -> Any:
-        return StepRecording, (self._steps, self._jitter)
+        return StepRecording, (self._steps, self._jitter, self._probes)
 
     def monitor(self, world_size: int) -> RunRecords:
         self.worlds.append(RunRecords(world_size, self._steps))
@@ -66,7 +72,7 @@ class StepRecording(Watch):
                 if (rank := current()) is None:
                     return None
                 if rank.number not in recorders:
-                    recorders[rank.number] = _StepRecorder(rank, self._jitter)
+                    recorders[rank.number] = _StepRecorder(rank, self._jitter, self._probes)
                 return method(recorders[rank.number], *arguments)
 
             return hook
@@ -77,13 +83,28 @@ class StepRecording(Watch):
         )
         yield register_optimizer_step_pre_hook(on_rank(_StepRecorder.before_step))
         yield register_optimizer_step_post_hook(on_rank(_StepRecorder.after_step))
+        yield _followed(torch.autocast, "__enter__", on_rank(_StepRecorder.in_autocast))
+        yield _followed(torch.amp.GradScaler, "step", on_rank(_StepRecorder.after_scaler))
+
+
+def _followed(
+    owner: type, name: str, hook: Callable[[Any], None]
+) -> contextlib.AbstractContextManager[None]:
+    real = getattr(owner, name)
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = real(self, *args, **kwargs)
+        hook(self)
+        return result
+
+    return patched(owner, name, method)
 
 
 @dataclass
 class _ForwardPasses:
     """The forward passes since the last optimizer step."""
 
-    modules: dict[nn.Module, None] = field(default_factory=dict)  # in the order of their first use
+    modules: _Visits = field(default_factory=dict)
     batches: list[Array] = field(default_factory=list)
     model: nn.Module | None = None  # the first that was trained on data
     epsilon: float = 0.0
@@ -103,12 +124,14 @@ class _StepRecorder:
     So several optimizers share a step, and it ends only when the updates have been gathered.
     """
 
-    def __init__(self, rank: Witness, jitter: Jitter | None) -> None:
+    def __init__(self, rank: Witness, jitter: Jitter | None, probes: bool) -> None:
         self._rank, self._jitter = rank, jitter
+        self._probe = DrawProbe(rank) if probes else None
+        self._has_stepped = False  # since a GradScaler last asked
         self._noise = numpy.random.default_rng(0)
         self._keys: dict[Tensor, int] = {}
         self._names: dict[Tensor | nn.Module, list[str]] = {}
-        self._forwards: list[list[Tensor]] = []  # the RNG states at each open module's start
+        self._forwards: list[list[Any]] = []  # the RNG states at each open module's start
         self._calls: list[_OptimizerCall] = []  # an optimizer may step another
         self._number = 1
         self._passes, self._trained = _ForwardPasses(), _ForwardPasses()
@@ -117,25 +140,45 @@ class _StepRecorder:
         self._tensors: dict[Tensor, TensorStep] = {}
 
     def before_forward(self, module: nn.Module, args: Any) -> None:
-        self._forwards.append(self._rng_states())
+        if self._probe and not self._forwards:
+            self._probe.__enter__()
+        self._forwards.append(self._rng_position())
+        self._passes.modules[module, False] = None
 
     def after_forward(self, module: nn.Module, args: Any, *rest: Any) -> None:
         states, passes = self._forwards.pop() if self._forwards else [], self._passes
+        if self._probe and states and not self._forwards:
+            self._probe.__exit__(None, None, None)
         if len(rest) < 2:  # the module has raised
             return
         kwargs, output = rest
         results = [each for each in tree_leaves(output) if isinstance(each, Tensor)]
-        passes.modules[module] = None
+        passes.modules[module, True] = None
         with unobserved():
-            floats = [_local(each) for each in results if each.is_floating_point()]
+            floats = [each for each in results if each.is_floating_point()]
             passes.epsilon = max([passes.epsilon, *(torch.finfo(x.dtype).eps for x in floats)])
             if self._jitter and floats and next(module.parameters(recurse=False), None) is not None:
-                self._disturb(floats[0], self._jitter.epsilon)
-        has_drawn = not all(map(numpy.array_equal, states, self._rng_states()))
+                self._disturb(floats[0])
+                if floats[0].grad_fn:
+                    floats[0].register_hook(self._disturbed)
+        has_drawn = not are_equal(states, self._rng_position())
         if has_drawn and module.training and passes.random_module is None:
             passes.random_module = module
         if not self._forwards and not in_backward():
             self._note_batch(module, tree_leaves((args, kwargs)), results)
+
+    def in_autocast(self, context: Any) -> None:
+        """A model may hide its 16-bit matmuls, by returning float32 or by being no module."""
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            epsilon = torch.finfo(torch.get_autocast_dtype(device)).eps
+            self._passes.epsilon = max(self._passes.epsilon, epsilon)
+
+    def after_scaler(self, scaler: Any) -> None:
+        if not self._has_stepped:
+            self._passes.batches.clear()
+            number = self._number + bool(self._tensors)
+            self._rank.tell(StepSkipped(self._rank.number, number, scaler.get_scale()))
+        self._has_stepped = False
 
     def before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         call = _OptimizerCall()
@@ -161,7 +204,8 @@ class _StepRecorder:
         call = self._calls.pop()
         if not call.wraps_another:  # the innermost gets the finished gradients
             for tensor, step in call.tensors.items():
-                step.stepped, step.communicates = _copy(tensor), calls_so_far() > call.calls_before
+                step.stepped = _copy(tensor)
+                step.communicates = calls_so_far() > call.calls_before and not _is_global(tensor)
             self._tensors |= call.tensors
 
     def _note_batch(self, module: nn.Module, inputs: list[Any], results: list[Tensor]) -> None:
@@ -184,22 +228,48 @@ class _StepRecorder:
     def _read_gradients(self, optimizer: Any, call: _OptimizerCall, is_outermost: bool) -> None:
         if getattr(optimizer, "found_inf", 0):  # GradScaler lets a fused optimizer skip the step
             return
+        self._has_stepped = True
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-        if is_outermost and not self._updated.isdisjoint(tensors):
+        if is_outermost and (not self._updated.isdisjoint(tensors) or self._succeed(tensors)):
             self.end_step()
         self._updated.update(tensors)
         self._take_passes()
         self._introduce(tensors)
+        if not self._trained.modules:
+            self._without_modules(tensors)
         scale = getattr(optimizer, "grad_scale", None)
         for group in optimizer.param_groups:
             named = group | {f"betas[{i}]": beta for i, beta in enumerate(group.get("betas") or ())}
             settings = {n: float(named[n]) for n in _SETTINGS if isinstance(named.get(n), _NUMBERS)}
             for tensor in filter(self._keys.__contains__, group["params"]):
-                gradient = None if tensor.grad is None else _copy(tensor.grad)
+                gradient = None if tensor.grad is None else _copy(_gradient(tensor))
                 if gradient is not None and scale is not None:
                     gradient = gradient / float(scale)
                 call.tensors[tensor] = TensorStep(gradient, settings=settings)
         call.calls_before = calls_so_far()
+
+    def _succeed(self, tensors: list[Tensor]) -> bool:
+        """A model that is saved and loaded into a new one goes on with the old one's history."""
+        if self._number == 1 or any(tensor in self._keys for tensor in tensors):
+            return False
+        last = {old: step.stepped for old, step in self._tensors.items()}
+        keys = {}
+        for tensor in tensors:
+            if (values := _copy(tensor)) is not None and values.size:
+                same = (old for old in last if numpy.array_equal(last[old], values))  # type: ignore[arg-type]
+                if (old := next(same, None)) is None:
+                    return False
+                keys[tensor] = self._keys[old]
+                del last[old]
+        self._keys |= keys
+        return bool(keys)
+
+    def _without_modules(self, tensors: list[Tensor]) -> None:
+        """No layer's output can be seen or disturbed, so the weights stand in for them."""
+        with unobserved():
+            for tensor in tensors:
+                self._trained.epsilon = max(self._trained.epsilon, torch.finfo(tensor.dtype).eps)
+                self._disturb(tensor)
 
     def _take_passes(self) -> None:
         new, trained = self._passes, self._trained
@@ -249,7 +319,7 @@ class _StepRecorder:
             if step.settled is None or numpy.array_equal(step.settled, step.stepped):  # type: ignore[arg-type]
                 step.settled = step.stepped
         passes = self._trained
-        norms = (m for m in passes.modules if isinstance(m, _BATCH_NORMS) and m.training)
+        norms = (m for m, _ in passes.modules if isinstance(m, _BATCH_NORMS) and m.training)
         taken = StepTaken(
             self._rank.number,
             self._number,
@@ -272,19 +342,28 @@ class _StepRecorder:
         name, kind = self._names.get(module, [""])[0], type(module).__name__
         return f"`{name}` ({kind})" if name else kind
 
-    def _rng_states(self) -> list[Tensor]:
-        devices = getattr(self._rank, "devices", None)
-        with unobserved():
-            return [torch.get_rng_state(), *(devices.rng.save()[1].values() if devices else ())]
+    def _rng_position(self) -> list[Any]:
+        return [self._probe.draws] if self._probe else rng_states(self._rank)
 
-    def _disturb(self, tensor: Tensor, size: float) -> None:
+    def _disturbed(self, gradient: Tensor | None) -> Tensor | None:
+        if gradient is not None:
+            gradient = gradient.clone()
+            with unobserved():
+                self._disturb(gradient)
+        return gradient
+
+    def _disturb(self, tensor: Tensor) -> None:
+        if self._jitter is None:
+            return
+        tensor, size = _local(tensor), self._jitter.epsilon
         noise = torch.from_numpy(numpy.asarray(self._noise.uniform(-1, 1, tensor.shape)))
         with contextlib.suppress(RuntimeError):  # an expanded tensor cannot be written to
             tensor.data.copy_(tensor.double() * (1 + size * noise))
 
 
-def _parameters(modules: dict[nn.Module, None]) -> list[Tensor]:
-    found = (p for module in modules for p in module.parameters())
+def _parameters(visits: _Visits) -> list[Tensor]:
+    """A module's own, such as a position embedding, count as used before those of its layers."""
+    found = (p for module, has_ended in visits for p in module.parameters(recurse=has_ended))
     return [p for p in dict.fromkeys(found) if p.is_floating_point()]
 
 
@@ -308,6 +387,18 @@ def _names_of(tensors: set[Tensor]) -> dict[Tensor | nn.Module, list[str]]:
 
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
 _WRAPPED = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
+
+
+def _gradient(weight: Any) -> Tensor:
+    """A DTensor's may still be a partial sum, or be whole, and the optimizer would then convert it."""
+    if getattr(weight.grad, "placements", None) == getattr(weight, "placements", None):
+        return weight.grad
+    return weight.grad.detach().redistribute(placements=weight.placements)
+
+
+def _is_global(tensor: Any) -> bool:
+    """A DTensor on all ranks has one gradient. An optimizer that communicates only moves it."""
+    return hasattr(tensor, "device_mesh") and tensor.device_mesh.size() == dist.get_world_size()
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from mplearn.wording import count, format_bytes
 
 Array = NDArray[Any]  # torch would pickle a tensor into shared memory
 _COPIES = 3  # of the records: the two runs, and room to compare them
+_WORKSPACE = 45  # in steps' records: the runs themselves, and finding the shards (measured)
 
 
 @dataclass
@@ -63,6 +64,10 @@ class TensorHistory:
     def learns(self) -> bool:
         return any(step.gradient is not None for step in self.steps.values())
 
+    @cached_property
+    def gets_only_zeros(self) -> bool:
+        return not any(s.gradient is not None and s.gradient.any() for s in self.steps.values())
+
     def gradient(self, number: int) -> Tensor:
         step = self.steps.get(number)
         if step is None or step.gradient is None:
@@ -88,6 +93,14 @@ class StepTaken(Sighting):
     batch_norm: str | None  # one that used the statistics of its own batch
 
 
+@dataclass(frozen=True)
+class StepSkipped(Sighting):
+    """By a `GradScaler`, after an overflow."""
+
+    number: int  # of the step that is taken next
+    scale: float
+
+
 class Enough(Error):
     """Ends a run once it has taken the steps that were asked for."""
 
@@ -95,6 +108,7 @@ class Enough(Error):
 class RunRecords(Monitor):
     def __init__(self, world_size: int, steps: int) -> None:
         self.steps: list[list[StepTaken]] = [[] for _ in range(world_size)]  # by rank
+        self.skipped: list[StepSkipped] = []
         self.epsilon = 0.0  # of the coarsest dtype that was computed in, or sent
         self.was_cut_short = False
         self._wanted = steps
@@ -116,6 +130,8 @@ class RunRecords(Monitor):
             self.epsilon = max(self.epsilon, torch.finfo(event.dtype).eps)
 
     def seen(self, sighting: Sighting) -> None:
+        if isinstance(sighting, StepSkipped):
+            self.skipped.append(sighting)
         if not isinstance(sighting, StepTaken):
             return
         if sighting.number <= self._wanted:
@@ -139,7 +155,7 @@ class RunRecords(Monitor):
 
     def _check_room(self, step: StepTaken) -> None:
         size = 2 * sum(history.start.nbytes for history in step.new.values())
-        needed = _COPIES * size * len(self.steps) * self._wanted
+        needed = size * len(self.steps) * (_COPIES * self._wanted + _WORKSPACE)
         if needed > (free := free_memory()):
             raise UsageError(
                 f"verify keeps the weights and gradients of every step. For "

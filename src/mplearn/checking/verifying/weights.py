@@ -105,12 +105,23 @@ class WeightStep:
 def other_settings(whole: TensorHistory, holdings: Sequence[Holding], step: int) -> str:
     """A sentence on the first of the optimizer's settings that differs, if one does."""
     expected = whole.steps[step].settings if step in whole.steps else {}
-    for history in (holding.history for holding in holdings if step in holding.history.steps):
-        for name, value in history.steps[step].settings.items():
+    ours = {
+        h.history.rank: h.history.steps[step].settings for h in holdings if step in h.history.steps
+    }
+    for rank, settings in ours.items():
+        for name, value in settings.items():
             if name in expected and f"{value:.6g}" != f"{expected[name]:.6g}":
+                advice = (
+                    "If it depends on the number of ranks on purpose, give the one-rank run the "
+                    "same value, with --reference."
+                )
+                if step > 1:
+                    advice = (
+                        "A scheduler must be stepped as often as on one rank, and any metric that "
+                        f"it reads must be all-reduced. {advice}"
+                    )
                 return (
-                    f"The optimizer's `{name}` is {value:.6g} on rank {history.rank}, and "
-                    f"{expected[name]:.6g} on one rank. If it depends on the number of ranks on "
-                    "purpose, give the one-rank run the same value, with --reference."
+                    f"The optimizer's `{name}` is {value:.6g} on rank {rank}, and "
+                    f"{expected[name]:.6g} on one rank. {advice}"
                 )
     return ""
