@@ -197,9 +197,9 @@ def reloaded():
 
 def signs():
     """L1 gradients cancel to zero, or to a rounding error whose sign decides the whole update."""
-    model = DistributedDataParallel(nn.Linear(6, 12).to(device))
-    optimizer = torch.optim.Adam(model.parameters(), 0.05, eps=1e-30)
-    for x in batches(6):
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(6, 9), nn.Linear(9, 3)).to(device))
+    optimizer = torch.optim.Adam(model.parameters(), 0.05, betas=(0.0, 0.0), eps=1e-30)
+    for x in torch.randn(12, 24, 6).to(device).chunk(world, 1)[rank]:
         optimizer.zero_grad()
         (model.module if fault else model)(x).abs().mean().backward()
         optimizer.step()

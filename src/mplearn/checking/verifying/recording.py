@@ -41,7 +41,7 @@ _Visits = dict[tuple[nn.Module, bool], None]  # in order: each module's start, a
 
 
 class Jitter(NamedTuple):
-    """Disturb each layer's output and its gradient as rounding would, to see what rounding does to the run."""
+    """Disturb each layer's output and its gradient as rounding would, to see what that does."""
 
     epsilon: float  # the relative size, whose sign turns the disturbance round
 
@@ -203,9 +203,9 @@ class _StepRecorder:
     def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         call = self._calls.pop()
         if not call.wraps_another:  # the innermost gets the finished gradients
+            is_busy = calls_so_far() > call.calls_before and not any(map(_is_global, call.tensors))
             for tensor, step in call.tensors.items():
-                step.stepped = _copy(tensor)
-                step.communicates = calls_so_far() > call.calls_before and not _is_global(tensor)
+                step.stepped, step.communicates = _copy(tensor), is_busy
             self._tensors |= call.tensors
 
     def _note_batch(self, module: nn.Module, inputs: list[Any], results: list[Tensor]) -> None:
