@@ -29,13 +29,13 @@ def slow(*case):
     "command",
     [
         "3 tp --clones",
-        "3 fsdp2",
         "3 pipeline --clones --tied",
-        "3 zero --precision bfloat16",
         *map(
             slow,
             [
                 "3 ddp",
+                "3 fsdp2",
+                "3 zero --precision bfloat16",
                 "3 dp --clip 0.1",
                 "4 tp --tp 2",
                 "4 dtensor_tp --tp 2",
@@ -65,13 +65,13 @@ def test_a_sound_script_passes(command):
 @pytest.mark.parametrize(
     ("command", "cause", "step", "parameter"),
     [
-        ("3 dp --fault late --steps 3", "gradient_not_averaged", 3, "4.bias"),
+        slow("3 dp --fault late --steps 3", "gradient_not_averaged", 3, "4.bias"),
         ("3 tp --fault no_copy_to_group", "gradient_not_summed", 1, "3.norm.bias"),
-        ("4 tp --tp 2 --fault extra_all_reduce", "extra_all_reduce", 1, "3.down.weight"),
+        slow("4 tp --tp 2 --fault extra_all_reduce", "extra_all_reduce", 1, "3.down.weight"),
         ("3 tp --fault first_shard", "wrong_shard", 1, "3.down.weight"),
-        ("3 zero --fault no_gather", "update_not_gathered", 1, "0.weight"),
+        slow("3 zero --fault no_gather", "update_not_gathered", 1, "0.weight"),
         ("2 dp --fault seed_by_rank", "init_differs_on_replicas", 1, "0.weight"),
-        ("2 dp --fault same_batch", "data_not_sharded", 1, None),
+        slow("2 dp --fault same_batch", "data_not_sharded", 1, None),
         slow("3 ddp --fault bypass", "gradient_not_averaged", 1, "4.bias"),
         slow("3 dp --fault sum", "sum_instead_of_mean", 1, "4.bias"),
         slow("4 tp --tp 2 --fault sum", "sum_instead_of_mean", 1, "4.bias"),
@@ -178,7 +178,7 @@ def test_data_that_is_sharded_by_the_local_rank_shows_only_on_two_nodes():
 @pytest.mark.parametrize(
     ("command", "cause", "words"),
     [
-        ("2 dp --dropout 0.1", "dropout", "(Dropout)"),
+        slow("2 dp --dropout 0.1", "dropout", "(Dropout)"),
         ("2 dp --fault no_optimizer", "no_optimizer", "mplearn.compare"),
         ("2 dp --rank-batch 3", "other_global_batch", "6 samples"),
     ],
@@ -238,6 +238,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.full
 def test_the_command_prints_only_json_for_ranks_that_are_processes(cli, tmp_path):
     (tmp_path / "train.py").write_text(SPAWNING)
     done = cli("verify", "-n", "2", "--json", "train.py")
