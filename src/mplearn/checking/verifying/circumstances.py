@@ -76,6 +76,14 @@ def in_context(
             or len(c.claims) < pairing.size
         ):
             return Explanation("tied_gradient_not_summed", finding.evidence, advice, finding.kind)
+    batches = pairing.batches(step)
+    is_data_parallel = batches is not None and len(batches.shards) > 1
+    if finding.cause == "mean_instead_of_sum" and is_data_parallel:
+        advice = (
+            f"{finding.advice} DDP and FSDP average the ranks' gradients. That is right if each "
+            "rank's loss is a mean, and not if it is a sum or is divided by the global count."
+        )
+        return Explanation(finding.cause, finding.evidence, advice, finding.kind)
     if finding.cause != UNKNOWN:
         return None
     if ranks := _share_a_gradient(pairing, step, whole, c):
@@ -90,7 +98,7 @@ def in_context(
         advice = "`zero_grad` must clear every gradient, buffer and bucket."
         return Explanation("gradients_not_cleared", said, advice, finding.kind)
     norm = next((each.batch_norm for each in pairing.run.at(step) if each.batch_norm), None)
-    if norm and (batches := pairing.batches(step)) and len(batches.shards) > 1:
+    if norm and is_data_parallel:
         advice = (
             f"{norm} normalises by the statistics of each rank's own batch, so the ranks cannot "
             "compute what one device does. That is often accepted. For this check, use "
