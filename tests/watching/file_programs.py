@@ -45,6 +45,11 @@ def barrier_if(fixed):
         dist.barrier()
 
 
+def ignoring_errors(read):
+    with contextlib.suppress(BaseException):
+        read()
+
+
 def one():
     return torch.ones(1)
 
@@ -266,6 +271,26 @@ def every_rank_tests_and_deletes(rank, folder, fixed):
         path.unlink(missing_ok=True)
     elif path.exists():
         path.unlink()
+
+
+@racy("reads")
+def a_rank_finds_no_checkpoint_yet(rank, folder, fixed):
+    if rank == 0:
+        time.sleep(0.02)
+        torch.save(one(), folder / "model.pt")
+    barrier_if(fixed)
+    if os.path.exists(folder / "model.pt"):
+        ignoring_errors(lambda: torch.load(folder / "model.pt"))
+
+
+@sound
+def a_loop_waits_to_load(rank, folder):
+    if rank == 0:
+        torch.save(one(), folder / "model.pt")
+    while True:
+        if os.path.exists(folder / "model.pt"):
+            return ignoring_errors(lambda: torch.load(folder / "model.pt"))
+        time.sleep(0.001)
 
 
 @racy("lists the folder")

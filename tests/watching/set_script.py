@@ -236,6 +236,11 @@ def sound_plain_optimizer():
     optimizer.step()
 
 
+def sound_one_rank_chooses_the_order():
+    order = torch.tensor([NAMES.index(name) for name in set(NAMES)])
+    dist.broadcast(order, 0)
+
+
 def sound_local_uses():
     rank, first = dist.get_rank(), list(set(NAMES))[:2]
     seed = hash("loss") % 2**32 + rank

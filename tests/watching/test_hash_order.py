@@ -85,3 +85,26 @@ def test_a_parent_can_give_its_ranks_one_seed(method, seed, count, tmp_path, mon
         f"    mp.start_processes(work, nprocs=2, start_method={method!r})\n"
     )
     assert len(mplearn.run_script(tmp_path / "train.py", 2).hazards) == count
+
+
+COMPILED = """
+import torch, torch.distributed as dist
+class Model(torch.nn.ModuleList):
+    def forward(self, x):
+        for index, layer in enumerate(self):
+            x = layer(x)[index:]
+        return torch.stack([x * len(name) for name in {"a", "b"}])
+dist.init_process_group("gloo")
+kept = list({"loss", "norm"})
+model, x = Model([torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)]), torch.ones(3, 2)
+assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
+assert torch.equal(torch.export.export(model, (x,), strict=True).module()(x), model(x))
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["sim", "gloo"])
+def test_rewritten_code_compiles_to_one_graph(backend, tmp_path):
+    (tmp_path / "train.py").write_text(COMPILED)
+    assert mplearn.run_script(tmp_path / "train.py", 2, backend=backend, gpus=False).hazards == []

@@ -197,6 +197,22 @@ def head_that_ddp_does_not_reduce(ignored):
     train(DDP(model) if ignored else nn.Sequential(DDP(body), head))
 
 
+@drifts("outside that model", sums=False)
+@sound(sums=True)
+def temperature_beside_ddp(sums):
+    model, scale = DDP(mlp()), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([*model.parameters(), scale], lr=0.1)
+    train(lambda x: model(x) * scale, None, optimizer, lambda _: average([scale.grad] * sums))
+
+
+@drifts("after step 1", bypass=True)
+@sound(bypass=False)
+def weights_are_clamped(bypass):
+    model = DDP(mlp())
+    weight = model.module[0].weight
+    train(model.module if bypass else model, after=lambda _: weight.detach().clamp_(-0.3, 0.3))
+
+
 @sound(period=2, steps=5)
 @sound(period=3, steps=3)
 @sound(period=13, steps=15)
@@ -400,6 +416,14 @@ def no_all_reduce_in_backward():
     train(model, batches(seed=0))
 
 
+@sound()
+def only_some_shards_have_their_own_seed():
+    block = Block(rank())
+    torch.manual_seed(0)
+    block.down.reset_parameters()
+    train(block, batches(seed=0))
+
+
 @sound(start="zeros")
 @sound(start="one_seed")
 @sound(start="one_seed", ranks=4, with_dp=True)
@@ -429,6 +453,15 @@ def experts_from_one_seed(sums):
     train(
         model, before=lambda step: average(g for m in shared for g in grads(m) if sums or step == 1)
     )
+
+
+@drifts("`router.weight` differs", sums=False)
+@sound(sums=True)
+def router_beside_experts(sums):
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"router": nn.Linear(H, H), "mlp": mlp(rank())})
+    model.forward = lambda x: all_to_all(model.mlp(all_to_all(model.router(x), 0, 0)), 0, 0)
+    train(model, before=lambda _: average(grads(model.router) * sums))
 
 
 def pipeline_step(stage, x, overflow=False):

@@ -18,6 +18,7 @@ _ACTS = {
     "makedirs": "makedirs",
     "rename": "move",
     "move": "move",
+    "load": "read",
     **dict.fromkeys(("remove", "unlink", "rmtree", "rmdir"), "delete"),
 }
 _TOLERANCES = ("exist_ok", "missing_ok", "ignore_errors")
@@ -191,8 +192,11 @@ def _caught(node: ast.Try | ast.With) -> frozenset[str]:
 
 def _intent(node: ast.If) -> tuple[str, int] | None:
     test = node.test.operand if isinstance(node.test, ast.UnaryOp) else node.test
-    for statement in node.body if isinstance(test, ast.Call) else ():
-        call = getattr(statement, "value", None)
+    values = (
+        each.value for each in node.body if isinstance(each, ast.Expr | ast.Assign | ast.Return)
+    )
+    parts = (part for value in values if value for part in ast.walk(value))
+    for call in parts if isinstance(test, ast.Call) else ():
         if (
             isinstance(call, ast.Call)
             and last_name(call.func) in _ACTS

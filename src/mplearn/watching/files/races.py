@@ -251,7 +251,7 @@ def _is_a_race(one: FileAccess, other: FileAccess) -> bool:
         return not (one.exists and other.exists) and not (one.may_fail and other.may_fail)
     if actions <= {*_GONE}:
         return (one.exists or other.exists) and not (one.may_fail and other.may_fail)
-    if one.is_intent or other.is_intent:
+    if (one.is_intent or other.is_intent) and actions != {"read", "write"}:
         return False
     if "delete" in actions and (one.is_continued or other.is_continued):
         return False  # an open file outlives its name

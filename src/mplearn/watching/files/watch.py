@@ -217,7 +217,7 @@ def _stat(rank: Witness, path: Any, *args: Any, **options: Any) -> Any:
     caller = FileCaller(sys._getframe())
     if caller.asks_if_it_exists:
         files_of(rank).look_for(name)
-    if intent := caller.intent:
+    if (intent := caller.intent) and not (intent[0] == "read" and caller.polls):
         line: Any = caller.location._replace(line=intent[1])
         _tell(rank, intent[0], name, caller, location=line, is_intent=True)  # type: ignore[arg-type]
     try:

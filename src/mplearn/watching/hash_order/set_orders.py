@@ -20,12 +20,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mplearn.torch_internals.stand_ins import compile_as
 from mplearn.tracing.events import Event
 from mplearn.tracing.locations import Location, walk
 from mplearn.tracing.watches import Sighting
 from mplearn.watching.taps import current_rank
 
-_KEPT_MARKS, _KEPT_FILLS = 256, 64
+_KEPT_MARKS, _KEPT_FILLS, _SMALL_SET = 256, 64, 256
 _SETS = (set, frozenset)
 
 
@@ -107,7 +108,8 @@ def _order_of(value: Any) -> Order | None:
         return mark[1] if mark and not mark[1].is_sent else None
     if len(value) < 2 or not (hashed_by := _hashed_by(value)):
         return None
-    first = min((each for each in value if isinstance(each, str)), default="")
+    names = value if len(value) <= _SMALL_SET else ()  # a loop may ask a large set for one item
+    first = min((each for each in names if isinstance(each, str)), default="")
     return Order(_here(2), (len(value), first), hashed_by)
 
 
@@ -256,7 +258,8 @@ def trains(loss: Any) -> Any:
 
 def communicates(event: Event, inputs: list[Tensor]) -> None:
     for tensor in inputs if _marks else ():
-        if order := _order_of(tensor):
+        # Integers that are only passed on may name the items, so that the ranks can agree.
+        if (event.op or tensor.is_floating_point()) and (order := _order_of(tensor)):
             _tell("buffer", order, event.location, call=event.call, partners=event.group)
     if not _thread.loops or event.kind == "barrier" or len(event.group) == 1:
         return
@@ -328,3 +331,12 @@ def remainder(number: Any, divisor: Any, is_a_counter: bool) -> Any:
         if int(size) % divisor == 0:
             _tell("owner", order, _here(1))
     return number % divisor
+
+
+# `torch.compile` and `torch.export` get the program as it was written.
+_PASS_ON = note, note_within, note_hashed, forget, sent, each, fills, trains, paired, loads, parted
+for _function in _PASS_ON:
+    compile_as(_function, lambda value, *_: value)
+compile_as(begin, lambda: 0)
+compile_as(end, lambda start, value: value)
+compile_as(remainder, lambda number, divisor, _: number % divisor)

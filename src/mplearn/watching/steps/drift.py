@@ -97,6 +97,13 @@ def _first_difference(a: Weight, b: Weight) -> Drift | None:
 def _is_averaged(drift: Drift, history: History) -> bool:
     """Local SGD averages the weights between steps, and ZeRO gathers them."""
     a, b = drift.a, drift.b
+    equal_before = [s for s in common_steps(a, b) if a.looks[s].before == b.looks[s].before]
+    if (
+        a.declared_by == "DDP"
+        and not history.may_send_weights
+        and equal_before[-1:] == [drift.step]
+    ):
+        return False  # a step parted them, and whatever wrote them later was local, as a clamp is
     rewritten = max(a.steps.rewritten_after, b.steps.rewritten_after)
     if rewritten > drift.equal_at or (rewritten and a.steps.count != b.steps.count):
         return True

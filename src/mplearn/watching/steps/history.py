@@ -114,3 +114,4 @@ class History(Sighting):
     overflows: list[int]  # after how many backward passes a `GradScaler` skipped a step
     architecture: int  # a checksum of the printed modules
     has_dropout: bool
+    may_send_weights: bool  # after its first step, it made a call that could carry them

@@ -44,6 +44,7 @@ class LoopFollower:
         self._step: FrameType | None = None  # of the outermost step, since optimizers wrap others
         self._calls_before_update = 0
         self._summed, self._last_call = 0, -1
+        self._has_stepped = self._may_send_weights = False
 
     def made_optimizer(self, optimizer: Optimizer) -> None:
         if not self._track_of(optimizer) and len(self._tracks) < _KEPT_OPTIMIZERS:
@@ -70,6 +71,8 @@ class LoopFollower:
             self._summed += math.prod(event.shape)
         if event.phase != "backward":  # so it may bring new weights
             self._last_call = event.index
+            if self._has_stepped and math.prod(event.shape) > 1 and "ddp" not in event.role:
+                self._may_send_weights = True
 
     def before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if id(module) not in self._models.called:
@@ -116,7 +119,7 @@ class LoopFollower:
     def after_step(self, optimizer: Optimizer) -> None:
         if self._step is not sys._getframe(2) or not (track := self._track_of(optimizer)):
             return
-        self._step, calls = None, calls_so_far()
+        self._step, self._has_stepped, calls = None, True, calls_so_far()
         with unobserved():
             track.after_step(self._backward_passes, calls, calls - self._calls_before_update)
             if is_looked_at(track.steps.count):
@@ -145,6 +148,7 @@ class LoopFollower:
             self._overflows,
             self._models.architecture,
             self._models.has_dropout,
+            self._may_send_weights,
         )
         self._rank.tell(history)
 

@@ -52,8 +52,11 @@ class RankPair:
         if self._is_one_model(a, b):
             return f"{_STARTED_EQUAL}, which train one model on different data"
         if looks_random(a.start):
-            is_apart = self.relation == "tensor" and self._has_shards and self._is_whole(a)
+            is_apart = self.relation in ("tensor", "all_to_all") and self._has_shards
+            is_apart = is_apart and self._is_whole(a) and not self._is_like_a_shard(a)
             return f"{_STARTED_EQUAL}, and their shards did not" if is_apart else None
+        if self._is_a_number_beside_ddp(a):
+            return f"{_STARTED_EQUAL}, which train one DDP model, but it is outside that model"
         if self._is_as_wide_as_the_model(a):
             return f"{_STARTED_EQUAL}, and is as wide as the activations that they sum"
         return (
@@ -79,6 +82,16 @@ class RankPair:
     def _is_whole(a: Weight) -> bool:
         """ZeRO's and FSDP1's flat shards can be equal if a model's layers are copies of one."""
         return len(a.shape) > 1 or (bool(a.name) and not a.name.endswith("_flat_param"))
+
+    def _is_like_a_shard(self, a: Weight) -> bool:
+        """A program may give only some of its shards their own values."""
+        shards = [sorted(x.shape) for x, y in self._random if x.start != y.start]
+        return len(a.shape) > 1 and sorted(a.shape) in shards
+
+    def _is_a_number_beside_ddp(self, a: Weight) -> bool:
+        """Such as a learned temperature. It is too small to be a shard."""
+        in_ddp = (w.declared_by == "DDP" and self._b.rank in w.replicas for w in self._a.weights)
+        return a.shape in ((), (1,)) and any(in_ddp)
 
     def _is_only_scaled(self, a: Weight, b: Weight) -> bool:
         """As after clipping by two norms."""
