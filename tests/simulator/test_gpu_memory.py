@@ -75,7 +75,16 @@ def test_parameters_gradients_and_optimizer_state():
     assert run.results == [[512, 1024, 256, 256, 512, 128]] * 2
 
 
-def test_a_question_that_was_not_foreseen_counts_what_is_alive():
+def test_a_question_that_was_not_foreseen_counts_what_is_alive(monkeypatch):
     name = "memory_allocated"
+
+    def leave_shards_behind():
+        from torch.distributed.fsdp import fully_shard
+
+        torch.left_behind.append(fully_shard(nn.Linear(64, 64).cuda()))
+
+    monkeypatch.setattr(torch, "left_behind", [], raising=False)
+    mplearn.run(leave_shards_behind, 2, gpus=True, processes=False)
+    assert len(torch.left_behind) == 2  # an earlier run's, which must not count
     run = mplearn.run(lambda: training(getattr(cuda, name)), 2, gpus=True)
     assert run.results == [[512, 1024, 256, 256, 512, 128]] * 2

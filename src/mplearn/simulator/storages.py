@@ -15,7 +15,8 @@ from torch import Tensor, UntypedStorage
 from mplearn.simulator.allocator import GpuMemory
 from mplearn.simulator.races import GpuBlock, Races, StreamWork
 from mplearn.simulator.streams import DEFAULT
-from mplearn.torch_internals.kernels import own_storage, rank_of_gpu_shard
+from mplearn.torch_internals.kernels import own_storage
+from mplearn.torch_internals.meshes import is_gpu_shard_of
 from mplearn.torch_internals.observing import storages_of, tensors_in
 from mplearn.tracing.locations import own_lines, walk
 
@@ -82,7 +83,7 @@ class GpuStorages:
                 self.find(storage, gpu)
         # What torch made for itself has no label: a gradient, or a DTensor's shard.
         for tensor in (thing for thing in things if issubclass(type(thing), Tensor)):
-            if is_ours(own_storage(tensor)) or rank_of_gpu_shard(tensor) == rank:
+            if is_ours(own_storage(tensor)) or is_gpu_shard_of(tensor, rank):
                 both = tensors_in([tensor, tensor.grad if tensor.is_leaf else None])
                 for storage in (storage for each in both for storage in storages_of(each)):
                     if storage.device.type == "cpu" and not self.find(storage, gpu):

@@ -117,12 +117,6 @@ def own_storage(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if has_memory else None
 
 
-def rank_of_gpu_shard(tensor: Tensor) -> int | None:
-    """The rank that holds it, if it is a DTensor on a mesh of GPUs."""
-    mesh = getattr(getattr(tensor, "_spec", None), "mesh", None)
-    return mesh._rank if mesh is not None and mesh.device_type == "cuda" else None
-
-
 def _pop_modes() -> list[Any]:
     """Outermost first."""
     count = torch._C._len_torch_dispatch_stack()

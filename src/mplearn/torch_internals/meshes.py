@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from mplearn.torch_internals.patching import patched
 
 _never_reused = itertools.count(1)
+_identities: dict[int, int] = {}  # of the meshes of each rank in the current run
 
 
 @contextlib.contextmanager
@@ -26,7 +27,6 @@ def meshes_by_rank(
     DTensor caches its decisions by mesh, and equal meshes would share a rank's own offsets.
     """
     real_init = DeviceMesh.__init__
-    identities: dict[int, int] = {}
 
     def init(mesh: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
         if (rank := current_rank()) is None:
@@ -35,7 +35,7 @@ def meshes_by_rank(
         mesh._asked_for_cuda = device_type == "cuda"
         if mesh._asked_for_cuda and kwargs.get("_init_backend", True):
             on_cuda_mesh()
-        mesh._thread_id = identities.setdefault(rank, next(_never_reused))
+        mesh._thread_id = _identities.setdefault(rank, next(_never_reused))
         return None
 
     try:
@@ -45,7 +45,8 @@ def meshes_by_rank(
         with patched(DeviceMesh, "__init__", init), no_fake_guard:
             yield
     finally:
-        if identities:
+        if _identities:
+            _identities.clear()
             _clear_dtensor_caches()
 
 
@@ -56,6 +57,13 @@ def was_asked_for_cuda(mesh: DeviceMesh) -> bool:
 def is_on_a_cuda_mesh(tensor: Any) -> bool:
     mesh = getattr(getattr(tensor, "_spec", None), "mesh", None)
     return mesh is not None and was_asked_for_cuda(mesh)
+
+
+def is_gpu_shard_of(tensor: Any, rank: int) -> bool:
+    """Whether it is a DTensor on that rank's GPU, and is not left over from an earlier run."""
+    if not is_on_a_cuda_mesh(tensor):
+        return False
+    return tensor._spec.mesh._get_root_mesh()._thread_id == _identities.get(rank, -1)
 
 
 def shard_number(spec: Any) -> int:
