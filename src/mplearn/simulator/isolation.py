@@ -100,6 +100,9 @@ def isolated_ranks(cluster: Cluster, folders: Sequence[str], seed: int) -> Itera
     def copied(rank: int, host: list[Any]) -> list[Any]:
         return list(host)
 
+    # DTensor's C++ code drops this logger as a thread exits, without the GIL. If that frees it,
+    # the process aborts. So the host must own it.
+    logging.getLogger("torch.distributed.tensor._dispatch")
     modules, generator = LocalModules(folders), torch.default_generator
     attributes = [
         *(
