@@ -132,7 +132,7 @@ def _hazard(rank: int, loop: _Loop) -> Hazard:
     first = loop.first
     start = format_list([str(index) for index in first.indices[:4]])
     message = (
-        f"This loader's {first.sampler} repeats its order: all {loop.epochs} epochs have the same "
+        f"This loader's {first.sampler} repeats its order: its {loop.epochs} epochs have the same "
         f"batches. On rank {rank} each starts with samples {start}."
     )
     if first.number is not None and loop.one_number:
