@@ -54,7 +54,7 @@ from mplearn.tracing.watches import Sighting
 
 _SHUTDOWN_SECONDS = 10.0
 _RUNS_ON_RANKS = re.compile(
-    r"mplearn\.(launch|parallel|models|training|checking|course\.exercises)"
+    r"mplearn\.(launch|parallel|models|training|checking|watching|course\.exercises)"
 )
 
 

@@ -71,6 +71,8 @@ class LoopFollower:
             self._summed += math.prod(event.shape)
         if event.phase != "backward":  # so it may bring new weights
             self._last_call = event.index
+            for track in self._tracks:
+                track.before_call()
             if self._has_stepped and math.prod(event.shape) > 1 and "ddp" not in event.role:
                 self._may_send_weights = True
 

@@ -35,7 +35,7 @@ class OptimizerTrack:
         self.held: dict[int, tuple[Tensor, Weight]] = {}  # by the tensor's id
         self._before: list[tuple[Tensor, Sample, dict[str, Any]]] = []
         self._moving: list[Tensor] = []  # the parameters that the last look saw change
-        self._mark: tuple[int, Sample] | None = None
+        self._mark: tuple[int, Sample | None] | None = None
         self._backward_passes = self._calls = 0  # at the last step
         self._calls_in_step: int | None = None
 
@@ -68,7 +68,15 @@ class OptimizerTrack:
         self._calls_in_step = calls_in_step
         if self._before:
             self._look()
-        self._mark = self._read_mark()
+        # The values are read only if a call or a look follows, since most steps have neither.
+        is_near_a_look = is_looked_at(steps.count) or is_looked_at(steps.count + 1)
+        self._mark = self._read_mark(with_values=is_near_a_look)
+
+    def before_call(self) -> None:
+        """The call may bring new weights."""
+        if self._mark and self._mark[1] is None:
+            with unobserved():
+                self._mark = self._mark[0], self._read_sample()
 
     def last_look(self) -> None:
         self._check_mark()
@@ -103,17 +111,20 @@ class OptimizerTrack:
                 rhythm.append([passes, 1])
 
     def _check_mark(self) -> None:
-        if self._read_mark() != self._mark:
+        if self._read_mark(with_values=not self._mark or self._mark[1] is not None) != self._mark:
             self.steps.rewritten_after = self.steps.count
 
-    def _read_mark(self) -> tuple[int, Sample] | None:
+    def _read_mark(self, with_values: bool) -> tuple[int, Sample | None] | None:
         """It changes if the weights are written.
 
         torch does not count writes to `.data`, so it has one parameter's values too, in turns.
         """
         if not (moving := self._moving):
             return None
-        return sum(map(write_count, moving)), sample(moving[self.steps.count % len(moving)])
+        return sum(map(write_count, moving)), self._read_sample() if with_values else None
+
+    def _read_sample(self) -> Sample:
+        return sample(self._moving[self.steps.count % len(self._moving)])
 
 
 def _settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
