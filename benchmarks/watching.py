@@ -30,16 +30,16 @@ def train(hidden: int, layers: int, steps: int) -> None:
 # Hidden size, layers and steps; and how the ranks run.
 RUNS = {
     "tiny, 10 steps": ((16, 2, 10), {"gpus": True}),
-    "tiny, 200 steps": ((16, 2, 200), {"gpus": True}),
-    "tiny, 200 steps, no simulated GPUs": ((16, 2, 200), {}),
-    "tiny, 200 steps, processes": ((16, 2, 200), {"gpus": True, "processes": True}),
-    "2M parameters, 20 steps": ((512, 8, 20), {"gpus": True}),
+    "tiny, 40 steps": ((16, 2, 40), {"gpus": True}),
+    "tiny, 40 steps, no simulated GPUs": ((16, 2, 40), {}),
+    "tiny, 40 steps, processes": ((16, 2, 40), {"gpus": True, "processes": True}),
+    "2M parameters, 5 steps": ((512, 8, 5), {"gpus": True}),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=51)  # many short ones, against noise
     rounds = parser.parse_args().rounds
     describe_machine()
     for name, (sizes, options) in RUNS.items():
