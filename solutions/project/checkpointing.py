@@ -40,7 +40,9 @@ def join(everyones: list[Shards], name: str, key: str) -> Tensor:
     return torch.cat([shards[f"{name}/{key}"] for shards in owners], int(owners[0][f"{name}/dim"]))
 
 
-def save_checkpoint(folder: Path, step: int, model: Llama, optimizer: Optimizer, mesh: Mesh) -> None:
+def save_checkpoint(
+    folder: Path, step: int, model: Llama, optimizer: Optimizer, mesh: Mesh
+) -> None:
     def file(pp: int, tp: int) -> str:
         return f"step_{step}/pp{pp}_tp{tp}.safetensors"
 

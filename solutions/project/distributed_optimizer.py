@@ -55,7 +55,9 @@ class DistributedOptimizer:
         if not (state := self.adamw.state.get(self.shard)):
             return {"state": {}}
         first, second = (self.unflatten(all_gather(state[key], 0, self.group)) for key in MOMENTS)
-        states = [{"step": state["step"], **dict(zip(MOMENTS, pair))} for pair in zip(first, second)]
+        states = [
+            {"step": state["step"], **dict(zip(MOMENTS, pair))} for pair in zip(first, second)
+        ]
         return {"state": dict(enumerate(states))}
 
     def load_state_dict(self, plain: dict[str, Any]) -> None:

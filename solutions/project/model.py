@@ -91,7 +91,9 @@ class Llama(nn.Module):
         self.config = config
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         # Not a list, so that a layer keeps its number when others are deleted.
-        self.layers = nn.ModuleDict({str(i): Layer(config) for i in range(config.num_hidden_layers)})
+        self.layers = nn.ModuleDict(
+            {str(i): Layer(config) for i in range(config.num_hidden_layers)}
+        )
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         if config.tie_word_embeddings:

@@ -42,7 +42,9 @@ class P2PCommunicator:
     def __init__(self, group: ProcessGroup, shape: tuple[int, ...], device: torch.device) -> None:
         self.group, self.shape, self.device = group, shape, device
 
-    def communicate(self, peer: int, send: Tensor | None = None, recv: bool = False) -> Tensor | None:
+    def communicate(
+        self, peer: int, send: Tensor | None = None, recv: bool = False
+    ) -> Tensor | None:
         """Both neighbours may want to send first. In one batch, a send cannot block a receive."""
         if not 0 <= peer < self.group.size():
             return None
@@ -73,7 +75,9 @@ def one_f_one_b(
     loss = torch.zeros((), device=p2p.device)
 
     def forward(microbatch: int, x: Tensor | None) -> Tensor:
-        y = forward_step(tokens[microbatch] if x is None else x.requires_grad_(), labels[microbatch])
+        y = forward_step(
+            tokens[microbatch] if x is None else x.requires_grad_(), labels[microbatch]
+        )
         in_flight.append((x, y))
         if stage == stages - 1:
             loss.add_(y.detach())

@@ -1,4 +1,4 @@
-"""Train a Llama with data, tensor, sequence, context and pipeline parallelism, and ZeRO-1.
+"""Train a Llama on many ranks, and compute what one device would.
 
     torchrun --standalone --nproc-per-node 4 train.py
 
@@ -56,7 +56,9 @@ def forward_backward(
         if mesh.pp.rank() < args.pp - 1:  # milestone 3
             return y
         if args.tp > 1:  # milestone 2
-            return vocab_parallel_cross_entropy(y, labels, model.config.vocab_size, mesh.tp) / targets
+            return (
+                vocab_parallel_cross_entropy(y, labels, model.config.vocab_size, mesh.tp) / targets
+            )
         return F.cross_entropy(y.flatten(0, 1), labels.flatten(), reduction="sum") / targets
 
     if args.pp > 1 or args.microbatches > 1:  # milestone 3

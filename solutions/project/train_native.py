@@ -135,6 +135,7 @@ def main() -> None:
     device = initialize_distributed()
     dp = divide(dist.get_world_size(), args.tp * args.pp, "ranks")
     mesh = init_device_mesh(device.type, (args.pp, dp, args.tp), mesh_dim_names=("pp", "dp", "tp"))
+    mesh["dp", "tp"]._flatten()  # so that a sum over both axes is one all-reduce
     pp, embedding = mesh.get_group("pp"), group_along(mesh.mesh[sorted({0, args.pp - 1})], 0)
     model = build_model(args, mesh, device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, foreach=False)  # two meshes again

@@ -35,6 +35,7 @@ app.command(context_settings=run.SETTINGS)(run.run)
 app.command(context_settings=run.SETTINGS)(verify.verify)
 for command in (
     check.check,
+    learning.hint,
     learning.progress,
     learning.reset,
     grade.grade,

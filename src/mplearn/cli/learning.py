@@ -74,12 +74,26 @@ def lab(
     os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *options, *arguments])
 
 
+def hint(
+    exercise: Annotated[
+        str, typer.Argument(help="An exercise's id, such as project_2.", show_default=False)
+    ],
+    number: Annotated[int, typer.Argument(min=1, max=3, help="How many to show.")] = 1,
+) -> None:
+    """Show the first of an exercise's three hints, or the first few."""
+    from mplearn.course.hints import show_hints
+
+    show_hints(exercise, number)
+    if number < 3:
+        print(f"For one more: mplearn hint {exercise} {number + 1}")
+
+
 def progress(
     folder: Annotated[Path, typer.Argument(help="The course's folder.")] = Path("."),
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
 ) -> None:
     """Show which exercises you have passed, and which is next."""
-    from mplearn.course.catalogue import LESSON_OF
+    from mplearn.course.catalogue import LESSON_OF, LESSONS, MILESTONES, PROJECT
     from mplearn.course.folders import find_course
     from mplearn.course.progress import read
 
@@ -87,7 +101,7 @@ def progress(
     known = read(course)
     rows = [
         {"id": exercise_id, "lesson": lesson, "status": known.get(exercise_id, "not_started")}
-        for exercise_id, lesson in LESSON_OF.items()
+        for exercise_id, lesson in (LESSON_OF | dict.fromkeys(MILESTONES, PROJECT)).items()
     ]
     upcoming = next((row for row in rows if row["status"] != "passed"), None)
     if as_json:
@@ -99,8 +113,13 @@ def progress(
         print(f"{lesson:28} {statuses.count('passed')} of {len(statuses)}   {marks}")
     passed = sum(row["status"] == "passed" for row in rows)
     print(f"\n{passed} of {len(rows)} passed.   ✓ passed   ✗ not yet   · not started")
-    if upcoming:
+    if upcoming and upcoming["id"] in LESSON_OF:
         print(f"Next: {upcoming['id']}, in exercises/{upcoming['lesson']}.ipynb")
+    milestone = next((name for name in MILESTONES if known.get(name) != "passed"), None)
+    if milestone and all(known.get(name) == "passed" for name in LESSONS[MILESTONES[milestone]]):
+        print(f"You are ready for {milestone}, in exercises/{PROJECT}/README.md")
+        if not (course / "exercises" / PROJECT).exists():
+            print(f"To get that folder: mplearn reset {PROJECT}")
     _note_newer_exercises(course)
 
 
@@ -117,18 +136,30 @@ def _note_newer_exercises(course: Path) -> None:
 
 def reset(
     lesson: Annotated[
-        str, typer.Argument(help="A lesson's number or name, or its notebook.", show_default=False)
+        str,
+        typer.Argument(
+            help="A lesson's number or name, or its notebook. Or project, or project_3 to start "
+            "that milestone from the solution of the one before.",
+            show_default=False,
+        ),
     ],
 ) -> None:
-    """Restore one exercise notebook. Your version goes to exercises/backups/."""
+    """Restore one exercise notebook, or the project. Your version goes to exercises/backups/."""
     from mplearn.course import installing
+    from mplearn.course.catalogue import MILESTONES
     from mplearn.course.folders import find_course
 
     named = Path(lesson)
     path, backup = installing.reset(
-        find_course(named.parent if named.is_file() else Path(".")), lesson
+        find_course(named.parent if named.exists() else Path(".")), lesson
     )
-    print(f"{os.path.relpath(path)} is restored, and its exercises count as not started.")
+    if named.name in list(MILESTONES)[1:]:
+        print(f"{os.path.relpath(path)} has the solution of the milestones before {named.name}.")
+    else:
+        print(f"{os.path.relpath(path)} is restored, and its exercises count as not started.")
     if backup:
         print(f"Your version is now {os.path.relpath(backup)}.")
-        print("If the notebook is open in JupyterLab, choose File > Reload Notebook from Disk.")
+        if path.is_dir():
+            print("If a file is open in an editor, close it without saving, and open it again.")
+        else:
+            print("If the notebook is open in JupyterLab, choose File > Reload Notebook from Disk.")

@@ -1,2 +1,2 @@
 from .checks import check as check
-from .checks import hint as hint
+from .hints import hint as hint

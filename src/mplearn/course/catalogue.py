@@ -31,6 +31,12 @@ _IDS = {
 }
 LESSONS = {lesson: tuple(ids.split()) for lesson, ids in _IDS.items()}
 LESSON_OF = {exercise_id: lesson for lesson, ids in LESSONS.items() for exercise_id in ids}
+PROJECT = "project"  # its folder in exercises/ and in solutions/
+# Each milestone, and the lesson after which a learner is ready for it.
+MILESTONES = {
+    f"project_{number}": list(LESSONS)[lesson]
+    for number, lesson in enumerate((4, 6, 8, 11, 13, 13, 14), 1)
+}
 # These were added to a lesson after its release, so a learner's notebook may not have them.
 ADDED_LATER = ("one_f_one_b_step",)
 
@@ -38,8 +44,8 @@ ADDED_LATER = ("one_f_one_b_step",)
 def check_id(exercise_id: str) -> str:
     if not isinstance(exercise_id, str):
         raise UsageError('The exercise\'s id comes first, in quotes: check("global_mean", answer).')
-    if exercise_id not in LESSON_OF:
-        near = difflib.get_close_matches(exercise_id, LESSON_OF, n=1)
-        way_out = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(LESSON_OF)}."
+    if exercise_id not in (known := [*LESSON_OF, *MILESTONES]):
+        near = difflib.get_close_matches(exercise_id, known, n=1)
+        way_out = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(known)}."
         raise UsageError(f"There is no exercise {exercise_id!r}. {way_out}")
     return exercise_id

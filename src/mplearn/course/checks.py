@@ -1,14 +1,12 @@
-"""`mplearn.check` and `mplearn.hint`."""
+"""`mplearn.check`."""
 
 import dis
 import inspect
 import os
-from collections import Counter
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import CodeType
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -17,44 +15,19 @@ from mplearn.checking.comparing import Setting, until_failure
 from mplearn.checking.report import UNKNOWN
 from mplearn.course import progress
 from mplearn.course.advice import advised
+from mplearn.course.catalogue import MILESTONES, check_id
 from mplearn.course.exercise import Exercise
 from mplearn.course.exercises import find
+from mplearn.course.project.folder import project_at
+from mplearn.course.results import Result
 from mplearn.course.rounding import forgiving_rounding
-from mplearn.errors import CannotCopyError, CheckFailed, RankError, UsageError
+from mplearn.errors import CannotCopyError, CheckFailed, RankError
 from mplearn.tracing.locations import notebook_shell
-from mplearn.wording import paragraph
-
-Status = Literal["passed", "failed", "not_started"]
 
 # Set while `mplearn check` runs a notebook's cells: it checks the answers itself afterwards.
 SKIP_VARIABLE = "MPLEARN_SKIP_CHECKS"
 
 _TIMEOUT = 20.0  # a right answer takes milliseconds
-
-_hints_given: Counter[str] = Counter()
-
-
-@dataclass(frozen=True, repr=False)
-class Result:
-    id: str
-    status: Status
-    report: Report | None = None  # None if it is not started
-    symptoms: Report | None = None  # of a repair that is still as it was handed out
-
-    @property
-    def passed(self) -> bool:
-        return self.status == "passed"
-
-    def __bool__(self) -> bool:
-        return self.passed
-
-    def __repr__(self) -> str:
-        if self.report is not None:
-            return repr(self.report)
-        return f'{self.id}: not started. If you are stuck, call mplearn.hint("{self.id}").'
-
-    def _ipython_display_(self) -> None:
-        """Show nothing as a cell's value: `check` has shown it already."""
 
 
 def check(
@@ -63,12 +36,20 @@ def check(
     """Check an answer's values, communication and memory, and show the report.
 
     A wrong answer raises `CheckFailed`. An exercise that has not been started does not raise.
+    For a milestone of the project, the answer is the project's folder.
     """
-    exercise = find(exercise_id)
+    check_id(exercise_id)
     if os.environ.get(SKIP_VARIABLE):
-        return Result(exercise.id, "not_started")
-    result = grade(exercise, answer, Setting(backend, timeout=_TIMEOUT, share_gpu=share_gpu))
-    progress.record(exercise.id, result.status, Path())
+        return Result(exercise_id, "not_started")
+    if exercise_id in MILESTONES:
+        from mplearn.course.project.checks import check_milestone
+
+        place = project_at(answer, backend)
+        result = check_milestone(exercise_id, place, seed=0, stall=_TIMEOUT)
+    else:
+        setting = Setting(backend, timeout=_TIMEOUT, share_gpu=share_gpu)
+        place, result = Path(), grade(find(exercise_id), answer, setting)
+    progress.record(exercise_id, result.status, place)
     if result.symptoms is not None:
         _show(result.symptoms)
     if result.report is not None:
@@ -76,19 +57,9 @@ def check(
     else:
         print(result)
     if result.status == "failed":
-        brief = f'{exercise.id} is not right yet: see above, or call mplearn.hint("{exercise.id}").'
+        brief = f'{exercise_id} is not right yet: see above, or call mplearn.hint("{exercise_id}").'
         raise CheckFailed(repr(result), result.report, brief)
     return result
-
-
-def hint(exercise_id: str) -> None:
-    """Show one more of an exercise's three hints."""
-    if not isinstance(exercise_id, str):
-        raise UsageError('hint takes the exercise\'s id, in quotes, as in hint("global_mean").')
-    hints = find(exercise_id).hints
-    _hints_given[exercise_id] += 1
-    for number, text in enumerate(hints[: _hints_given[exercise_id]], start=1):
-        print(paragraph(f"Hint {number} of {len(hints)}: {text}"))
 
 
 def grade(exercise: Exercise, answer: Any, setting: Setting) -> Result:

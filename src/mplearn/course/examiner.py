@@ -13,17 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from mplearn.checking.comparing import Setting
-from mplearn.course.checks import SKIP_VARIABLE, Result, failed
+from mplearn.course.checks import SKIP_VARIABLE, failed
 from mplearn.course.exercise import Exercise
 from mplearn.course.exercises import find
 from mplearn.course.progress import OFF_VARIABLE
-from mplearn.course.sessions import (
-    CellProblem,
-    ExerciseVerdict,
-    PackedAnswer,
-    check_answers,
-    run_cells,
-)
+from mplearn.course.results import ExerciseVerdict, Result
+from mplearn.course.sessions import CellProblem, PackedAnswer, check_answers, run_cells
 from mplearn.course.submission import Cell, Submission
 from mplearn.course.supervision import Crash, Limits, Step, Supervisor, supervise
 from mplearn.errors import UsageError

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mplearn.course import notebooks
-from mplearn.course.catalogue import check_id
+from mplearn.course.catalogue import PROJECT, check_id
 from mplearn.course.notebooks import Notebook
+from mplearn.course.project import folder as project
+from mplearn.course.project.sources import files_after
 from mplearn.course.repairs import BROKEN
 from mplearn.errors import UsageError
 
@@ -17,6 +19,7 @@ SOLUTION_ONLY = "solution"  # the tag of a cell that the exercise notebook leave
 _ANSWER = re.compile(
     r"^( *)### BEGIN SOLUTION *$.*?^ *### END SOLUTION *$", flags=re.MULTILINE | re.DOTALL
 )
+_KEPT = "kept, since it has been edited (--force backs it up and replaces it)"
 _STUB = r"\1# Your code goes here.\n\1raise NotImplementedError"
 
 
@@ -52,7 +55,7 @@ def generate(solutions: Path, exercises: Path, replace_edited: bool = False) -> 
         path, outcome = exercises / name, "written"
         if path.exists() and is_edited(path):
             if not replace_edited:
-                yield f"{path}: kept, since it has been edited (--force backs it up and replaces it)"
+                yield f"{path}: {_KEPT}"
                 continue
             outcome = f"written; your version is now {back_up(path)}"
         elif path.exists() and notebooks.load(path) == handout:
@@ -60,6 +63,13 @@ def generate(solutions: Path, exercises: Path, replace_edited: bool = False) -> 
             continue
         notebooks.write_atomically(path, notebooks.to_bytes(handout))
         yield f"{path}: {outcome}"
+    if (solutions / PROJECT).is_dir():
+        path, files = exercises / PROJECT, files_after(0, solutions / PROJECT)
+        if project.has_only(path, files) or replace_edited:
+            backup = project.replace_files(path, files)
+            yield f"{path}: written" + f"; your version is now {backup}" * bool(backup)
+        else:
+            yield f"{path}: {_KEPT}"
 
 
 def is_edited(path: Path) -> bool:

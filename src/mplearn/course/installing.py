@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mplearn.course import handouts, notebooks, progress, released_cells
-from mplearn.course.catalogue import LESSON_OF, LESSONS
+from mplearn.course.catalogue import LESSON_OF, LESSONS, MILESTONES, PROJECT
 from mplearn.course.folders import STATE, shipped
 from mplearn.course.notebooks import write_atomically
+from mplearn.course.project.folder import restart
+from mplearn.course.project.sources import files_after
 from mplearn.errors import UsageError
 
 FORMAT = 2
@@ -99,7 +101,9 @@ def _has_cells(path: Path, *fingerprints: str | None) -> bool:
 
 
 def reset(course: Path, name: str) -> tuple[Path, Path | None]:
-    """Restore a lesson's exercise notebook. Gives its path, and where the old one is now."""
+    """Restore a lesson's exercise notebook, or the project. Gives its path, and the old one's."""
+    if (stem := Path(name).name) in (PROJECT, *MILESTONES):
+        return restart(course, stem if stem in MILESTONES else next(iter(MILESTONES)))
     lesson = _lesson_called(name)
     path, content = course / "exercises" / f"{lesson}.ipynb", _handout(lesson)
     backup = None
@@ -122,7 +126,8 @@ def _lesson_called(name: str) -> str:
         return LESSON_OF[stem]
     raise UsageError(
         f"There is no lesson {name!r}. Give a number from {lessons[0][:2]} to {lessons[-1][:2]}, or "
-        f"a name such as {lessons[1]}."
+        f"a name such as {lessons[1]}. For the project, give {PROJECT} or a milestone such as "
+        f"{PROJECT}_3."
     )
 
 
@@ -135,6 +140,7 @@ def _files(solutions: bool) -> Iterator[tuple[str, bytes]]:
                 files["/".join(parts)] = path.read_bytes()
     for path in sorted((source / "solutions").glob("*.ipynb")):
         files[f"exercises/{path.name}"] = _handout(path.stem)
+    files |= {f"exercises/{PROJECT}/{name}": content for name, content in files_after(0).items()}
     paths = {*files, *map(posixpath.dirname, files)}
     for name, content in files.items():
         yield name, _without_dead_links(name, content, paths) if name.endswith(".md") else content

@@ -22,8 +22,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from mplearn.checking.comparing import Setting
-from mplearn.course.checks import Result, Status, failed, grade
+from mplearn.course.checks import failed, grade
 from mplearn.course.exercises import find
+from mplearn.course.results import ExerciseVerdict
 from mplearn.course.submission import Cell, Submission
 from mplearn.course.supervision import Supervisor
 from mplearn.errors import CannotCopyError
@@ -31,21 +32,6 @@ from mplearn.launch.serialization import PickledCall
 from mplearn.tracing import watchdog
 
 _LONGEST_ERROR = 500  # characters
-
-
-@dataclass(frozen=True)
-class ExerciseVerdict:
-    id: str
-    status: Status
-    message: str
-    kinds: tuple[str, ...] = ()  # of the findings
-    causes: tuple[str, ...] = ()  # of the same findings
-
-    @classmethod
-    def of(cls, result: Result) -> ExerciseVerdict:
-        findings = [] if result.report is None else result.report.findings
-        kinds, causes = tuple(f.kind for f in findings), tuple(f.cause for f in findings)
-        return cls(result.id, result.status, repr(result), kinds, causes)
 
 
 @dataclass(frozen=True)

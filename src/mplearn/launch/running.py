@@ -124,11 +124,12 @@ def run_script(
     module: bool = False,
     processes: bool | None = None,
     recent_calls: int | None = None,
-    watch: bool | Watch = True,
+    watch: bool = True,
     hardware: str | os.PathLike[str] | Hardware | None = None,
     values: bool | None = None,
     steps: int = DEFAULT_STEPS,
     all_ranks: bool = False,
+    _watches: Sequence[Watch] = (),
 ) -> Run:
     """Run a script that was written for torchrun, and which calls `init_process_group` itself.
 
@@ -162,7 +163,9 @@ def run_script(
         options = replace(options, mirroring=MirroringAllowed())
     program = execute_module if module else execute_script
     pickled = PickledCall(program, (os.fspath(script), list(map(str, args))))
-    return execute(pickled, _watched(options, watch))._judged(strict, ignore)
+    return execute(pickled, _watched(replace(options, watches=_watches), watch))._judged(
+        strict, ignore
+    )
 
 
 def _cluster(world_size: int, nodes: int, gpus: bool | int, backend: str) -> Cluster:
@@ -242,15 +245,14 @@ def _fitted(options: RunOptions, survey: Survey, processes: bool | None) -> RunO
     )
 
 
-def _watched(options: RunOptions, watch: bool | Watch) -> RunOptions:
+def _watched(options: RunOptions, watch: bool) -> RunOptions:
     from mplearn.watching.standard import standard_watches
 
-    if not isinstance(watch, bool):  # `verify` has one of its own
-        return replace(options, watches=[watch])
     is_simulated = options.backend == "sim"
     if not (watch and (is_simulated or options.cluster.gpus)):
         return options
-    return replace(options, watches=standard_watches(options.processes or not is_simulated))
+    standard = standard_watches(options.processes or not is_simulated)
+    return replace(options, watches=[*options.watches, *standard])
 
 
 def _needs_processes(asked: bool | None, survey: Survey, options: RunOptions) -> bool:

@@ -44,7 +44,6 @@ _NEEDS_A_PROCESS = {
     "uses mock": "mock",
     "uses a store": "TCPStore|FileStore|_get_default_store",
     "uses torch's profiler": "profiler",
-    "uses context_parallel": "context_parallel",
 }
 # What may be assigned to: settings that all ranks make alike, and what is swapped by rank.
 _SETTINGS = {"backends", "config", "stdout", "stderr", "argv", "path", "excepthook", "print"}
@@ -56,6 +55,7 @@ class Survey:
         self.packages: list[str] = []  # installed ones, whose state the simulator does not know
         self.uses: dict[ModuleType, set[str]] = {}  # a function's names, by local module
         self.installed: set[ModuleType] = set()  # the modules of packages that it reaches
+        self.is_readable = True
         self._folders = [os.path.join(os.path.abspath(folder), "") for folder in folders]
         self._known = _KNOWN
         self._carried: set[str] = set()  # packages of which a function is given objects
@@ -92,10 +92,18 @@ class Survey:
         reasons = [f"uses the package {name}" for name in self.packages]
         reasons += ["starts its own ranks"] * self.may_spawn
         reasons += filter(None, map(_why_a_process, sorted(self._names)))
+        if {
+            "experimental",
+            "context_parallel",
+        } <= self._names:  # torch's, and not a file of that name
+            reasons.append("uses context_parallel")
         reasons += [f"replaces {name}" for name in self._replaced]
         if self._has_unresolved_import and {"sys", "path"} <= self._names:
             reasons.append("may import from a folder that it adds to sys.path")
         return next(iter(reasons), None)
+
+    def mentions(self, name: str) -> bool:
+        return name in self._names
 
     @property
     def may_spawn(self) -> bool:
@@ -118,9 +126,11 @@ class Survey:
         if file in self._seen:
             return
         self._seen.add(file)
-        with contextlib.suppress(OSError, SyntaxError, ValueError):  # the rank will report it
+        try:
             found = mentions(_compiled(file, Path(file).read_bytes()))
             self._note(found, file, found.imported_as)
+        except (OSError, SyntaxError, ValueError):  # the rank will report it
+            self.is_readable = False
 
     def _note(self, found: Mentions, file: str, modules: dict[str, str]) -> None:
         """`modules` has the module that each of the code's variables stands for, if one does."""

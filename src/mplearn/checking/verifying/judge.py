@@ -34,26 +34,26 @@ class RunJudge:
     def __init__(
         self, pairing: Pairing, rounding: Rounding, probe: Callable[[int], list[StepTaken]]
     ) -> None:
-        self._pairing, self._rounding, self._probe = pairing, rounding, probe
+        self.pairing, self._rounding, self._probe = pairing, rounding, probe
         self._reference, self._run, self._trained = pairing.reference, pairing.run, pairing.trained
         self.right_steps = 0
         self.notes: list[str] = []
 
     def findings(self) -> list[StepFinding]:
         found = self._first_difference()
-        return found and [with_what_else_shows(self._pairing, found[0]), *found[1:]]
+        return found and [with_what_else_shows(self.pairing, found[0]), *found[1:]]
 
     def _first_difference(self) -> list[StepFinding]:
-        foreign = [history for history in self._pairing.optimized.foreign if history.learns]
+        foreign = [history for history in self.pairing.optimized.foreign if history.learns]
         found = [*starts.different_starts(foreign, self._run.histories, self._reference.histories)]
         found = found or [
             *starts.unowned(
-                self._trained, [self._pairing.optimized, self._pairing.copies], self._pairing.size
+                self._trained, [self.pairing.optimized, self.pairing.copies], self.pairing.size
             )
         ]
         if found:
             return found
-        for step in range(1, self._pairing.length + 1):
+        for step in range(1, self.pairing.length + 1):
             if not all(whole.gradient(step).isfinite().all() for whole in self._trained):
                 said = "a gradient is NaN or infinite on one rank too."
                 return [not_comparable("not_finite", said, _STEADIER, step)]
@@ -73,19 +73,19 @@ class RunJudge:
                 "The script computes or communicates in 16 bits, where a mistake of a few percent "
                 "looks like rounding. Run it in float32 too."
             )
-        if unplaced := {h.name: 0 for h in self._pairing.optimized.unplaced if h.learns}:
+        if unplaced := {h.name: 0 for h in self.pairing.optimized.unplaced if h.learns}:
             names = format_list([*unplaced][:3] + ["others"] * (len(unplaced) > 3))
             notes.append(
                 f"Some elements of {names} start with values that repeat, and could not be found in "
                 "the reference. A mistake in them would show only in the next step's gradients."
             )
-        batches = self._pairing.batches(1)
-        holdings = [self._pairing.holdings[whole] for whole in self._trained]
+        batches = self.pairing.batches(1)
+        holdings = [self.pairing.holdings[whole] for whole in self._trained]
         are_replicas = all(
-            len(some) == self._pairing.size and len(some[0].where) == whole.start.size
+            len(some) == self.pairing.size and len(some[0].where) == whole.start.size
             for whole, some in zip(self._trained, holdings)
         )
-        if self._pairing.size > 1 and are_replicas and batches and len(batches.shards) == 1:
+        if self.pairing.size > 1 and are_replicas and batches and len(batches.shards) == 1:
             notes.append(
                 "Every rank has the whole model, and gives it the whole batch. Unless the model "
                 "shards its input itself, they all do the same work."
@@ -94,7 +94,7 @@ class RunJudge:
 
     def _earlier_cause(self, step: int, lead: Finding) -> list[StepFinding]:
         """What made the runs differ before any of this step's gradients was computed."""
-        found = other_skips(self._pairing, step) or other_data(self._pairing, step)
+        found = other_skips(self.pairing, step) or other_data(self.pairing, step)
         if found := found or self._stale_copies(step - 1):
             return found
         if lead.cause not in (UNKNOWN, "local_batch_statistics"):
@@ -116,11 +116,11 @@ class RunJudge:
         for whole in wholes:
             # What one rank does after its step too, such as a clamp, makes up for no gradient.
             is_own_gradient = whole.steps[step].is_completed_later and bool(
-                self._weight_step(whole, step, self._pairing.holdings[whole]).wrong
+                self._weight_step(whole, step, self.pairing.holdings[whole]).wrong
             )
             claims = [
                 Claim(history.rank, where, history.gradient(step)[mine])
-                for history, mine, where in self._pairing.holdings[whole]
+                for history, mine, where in self.pairing.holdings[whole]
                 if history.is_optimized
                 and step in history.steps
                 and (is_own_gradient or not history.steps[step].is_completed_later)
@@ -132,13 +132,13 @@ class RunJudge:
                     f"{whole.name}.grad",
                     whole.gradient(step).view(whole.start.shape),
                     claims,
-                    self._pairing.size,
+                    self.pairing.size,
                     nearby_scale=nearby,
                     tolerance=self._rounding.tolerance,
                 )
         if not any(comparison.wrong for comparison in compared.values()):
             return []
-        batches = self._pairing.batches(step)
+        batches = self.pairing.batches(step)
         explained = explain_gradients(
             [*compared.values()], len(batches.shards) if batches else None
         )
@@ -148,8 +148,8 @@ class RunJudge:
             (whole, finding, comparison)
             for whole, finding, comparison in found
             if finding.kind != "scaled_gradient"
-            or not other_settings(whole, self._pairing.holdings[whole], step)
-            or self._weight_step(whole, step, self._pairing.holdings[whole]).wrong
+            or not other_settings(whole, self.pairing.holdings[whole], step)
+            or self._weight_step(whole, step, self.pairing.holdings[whole]).wrong
         ]
 
     def _beyond_rounding(
@@ -162,21 +162,21 @@ class RunJudge:
         if real and step == 1 and real[0][1].cause == UNKNOWN:
             frozen = [
                 h
-                for h in (*self._pairing.optimized.foreign, *self._pairing.copies.foreign)
+                for h in (*self.pairing.optimized.foreign, *self.pairing.copies.foreign)
                 if h.is_used
             ]
-            names = {whole.name for whole in self._pairing.used if not whole.learns}
+            names = {whole.name for whole in self.pairing.used if not whole.learns}
             frozen = [history for history in frozen if history.name in names]
-            if found := [*starts.different_starts(frozen, self._run.histories, self._pairing.used)]:
+            if found := [*starts.different_starts(frozen, self._run.histories, self.pairing.used)]:
                 yield from found
                 return
         # Within a layer, a gradient that has an explanation says more than one without.
         layers = list(dict.fromkeys(whole.name.rpartition(".")[0] for whole, _, _ in real))
         real.sort(key=lambda e: (layers.index(e[0].name.rpartition(".")[0]), e[1].cause == UNKNOWN))
         for whole, finding, comparison in real:
-            if explanation := in_context(self._pairing, step, whole, finding, comparison):
+            if explanation := in_context(self.pairing, step, whole, finding, comparison):
                 finding = explanation.instead_of(finding)
-            name = self._pairing.name(whole, comparison.wrong[0], comparison.flat)
+            name = self.pairing.name(whole, comparison.wrong[0], comparison.flat)
             yield StepFinding.of(replace(finding, tensor=f"{name}.grad"), step, name)
 
     def _weight_step(
@@ -188,26 +188,26 @@ class RunJudge:
     @cached_property
     def _nearby(self) -> list[float]:
         """Each step's largest gradient."""
-        steps = range(1, self._pairing.length + 1)
+        steps = range(1, self.pairing.length + 1)
         return [max(largest(whole.gradient(step)) for whole in self._trained) for step in steps]
 
     def _weights(self, step: int) -> Iterator[StepFinding]:
         for whole in reversed(self._trained):
-            weights = self._weight_step(whole, step, self._pairing.holdings[whole])
+            weights = self._weight_step(whole, step, self.pairing.holdings[whole])
             if step not in whole.steps or not weights.wrong:
                 continue
             finding = weights.explain().at(whole.name, sorted({c.rank for c in weights.wrong}))
             if finding.cause != UNKNOWN or not self._rounding.explains(
                 whole, methodcaller("weights", step), weights.wrong
             ):
-                name = self._pairing.name(whole, weights.wrong[0], whole.weights(step))
+                name = self.pairing.name(whole, weights.wrong[0], whole.weights(step))
                 yield StepFinding.of(replace(finding, tensor=name), step, name)
 
     def _stale_copies(self, step: int) -> list[StepFinding]:
         """A copy that no optimizer updates matters only if the next step is wrong, as it now is."""
         found = []
-        for whole in self._pairing.used if step else ():
-            weights = self._weight_step(whole, step, self._pairing.idle_copies(whole))
+        for whole in self.pairing.used if step else ():
+            weights = self._weight_step(whole, step, self.pairing.idle_copies(whole))
             if weights.wrong:
                 ranks = sorted({claim.rank for claim in weights.wrong})
                 finding = weights.explain_copy().at(whole.name, ranks)
@@ -220,7 +220,7 @@ class RunJudge:
         counts = {rank: len(steps) for rank, steps in enumerate(self._run.steps) if steps}
         if not (ranks := [rank for rank, number in counts.items() if number != expected]):
             return []
-        if skipped := other_skips(self._pairing, self._pairing.length + 1):
+        if skipped := other_skips(self.pairing, self.pairing.length + 1):
             return skipped
         taken = count(counts[ranks[0]], "step")
         said = f"one rank takes {expected}, and here {format_ranks(ranks)} stop after {taken}."

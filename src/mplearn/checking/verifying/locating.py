@@ -34,7 +34,10 @@ class Atlas:
     def blocks(self, values: Tensor) -> list[ShardPlace]:
         """Every block of a reference tensor that equals `values`. Most shards are one."""
         mine, found = torch.arange(values.numel()), []
+        largest = values.max()
         for owner, whole in enumerate(self._tensors):
+            if not (whole == largest).any():  # a quick way to rule out most
+                continue
             for shaped in [whole] if whole.dim() == values.dim() else []:
                 found += [ShardPlace(owner, mine, where) for where in _blocks(shaped, values)]
             if whole.dim() != values.dim() and values.squeeze().dim() <= 1:

@@ -205,13 +205,13 @@ class _StepRecorder:
         if not call.wraps_another:  # the innermost gets the finished gradients
             is_busy = calls_so_far() > call.calls_before and not any(map(_is_global, call.tensors))
             for tensor, step in call.tensors.items():
-                step.stepped, step.communicates = _copy(tensor), is_busy
+                step.stepped, step.communicates = as_array(tensor), is_busy
             self._tensors |= call.tensors
 
     def _note_batch(self, module: nn.Module, inputs: list[Any], results: list[Tensor]) -> None:
         passes = self._passes
         data = next((x for x in inputs if isinstance(x, Tensor) and x.dim()), None)
-        if data is None or data.requires_grad or (batch := _copy(data)) is None:
+        if data is None or data.requires_grad or (batch := as_array(data)) is None:
             return
         is_noted = False
 
@@ -242,7 +242,7 @@ class _StepRecorder:
             named = group | {f"betas[{i}]": beta for i, beta in enumerate(group.get("betas") or ())}
             settings = {n: float(named[n]) for n in _SETTINGS if isinstance(named.get(n), _NUMBERS)}
             for tensor in filter(self._keys.__contains__, group["params"]):
-                gradient = None if tensor.grad is None else _copy(_gradient(tensor))
+                gradient = None if tensor.grad is None else as_array(_gradient(tensor))
                 if gradient is not None and scale is not None:
                     gradient = gradient / float(scale)
                 call.tensors[tensor] = TensorStep(gradient, settings=settings)
@@ -255,7 +255,7 @@ class _StepRecorder:
         last = {old: step.stepped for old, step in self._tensors.items()}
         keys = {}
         for tensor in tensors:
-            if (values := _copy(tensor)) is not None and values.size:
+            if (values := as_array(tensor)) is not None and values.size:
                 same = (old for old in last if numpy.array_equal(last[old], values))  # type: ignore[arg-type]
                 if (old := next(same, None)) is None:
                     return False
@@ -295,7 +295,7 @@ class _StepRecorder:
         ) or not self._keys:
             self._names |= _names_of({*optimized, *used})
         for tensor in dict.fromkeys(fresh):
-            if (start := _copy(tensor)) is not None and start.size:
+            if (start := as_array(tensor)) is not None and start.size:
                 names, epsilon = self._names.get(tensor, []), torch.finfo(tensor.dtype).eps
                 key = self._keys[tensor] = len(self._keys)
                 order = used.get(tensor, len(used) + key)
@@ -315,7 +315,7 @@ class _StepRecorder:
         used = [] if is_last else _parameters(self._passes.modules)
         for tensor in filter(self._keys.__contains__, dict.fromkeys([*self._tensors, *used])):
             step = self._tensors.setdefault(tensor, TensorStep())
-            step.settled = _copy(tensor)
+            step.settled = as_array(tensor)
             if step.settled is None or numpy.array_equal(step.settled, step.stepped):  # type: ignore[arg-type]
                 step.settled = step.stepped
         passes = self._trained
@@ -405,7 +405,7 @@ def _local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def _copy(tensor: Tensor) -> Array | None:
+def as_array(tensor: Tensor) -> Array | None:
     """None if it has no values: FSDP frees a parameter's memory, and keeps its shape."""
     with unobserved():
         tensor = _local(tensor)
@@ -415,4 +415,5 @@ def _copy(tensor: Tensor) -> Array | None:
             return None
         tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
-        return (tensor.float() if is_narrow else tensor).numpy().copy()
+        # Of a copy, since `numpy` would forbid FSDP to resize the tensor's own storage.
+        return (tensor.float() if is_narrow else tensor).contiguous().clone().numpy()

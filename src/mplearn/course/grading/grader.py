@@ -14,7 +14,7 @@ from mplearn.course.catalogue import LESSON_OF
 from mplearn.course.examiner import GradingJob, Marks, Scratch, examine
 from mplearn.course.grading.folders import files_to_copy
 from mplearn.course.grading.survey import Notebook, Student
-from mplearn.course.sessions import ExerciseVerdict
+from mplearn.course.results import ExerciseVerdict
 from mplearn.course.submission import Submission
 from mplearn.course.supervision import Limits
 from mplearn.errors import UsageError

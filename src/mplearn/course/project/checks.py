@@ -1,0 +1,87 @@
+"""Check one milestone of a learner's project."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from mplearn.checking.comparing import until_failure
+from mplearn.checking.report import Case, Explanation, Report
+from mplearn.course.project.milestones import MILESTONE_PLANS, RESUMED_STEPS, STEPS, Milestone
+from mplearn.course.project.resuming import wrong_export
+from mplearn.course.project.sources import NATIVE_SCRIPT, SCRIPT
+from mplearn.course.project.trials import Trial
+from mplearn.course.project.workload import Workload
+from mplearn.course.results import Result
+from mplearn.launch.survey import Survey
+
+_UNKNOWN_FLAG = re.compile(r"(?i)(?:unrecognized arguments|no such option)\W+?(--[\w-]+)")
+
+
+def check_milestone(exercise_id: str, folder: Path, seed: int, stall: float | None) -> Result:
+    milestone = MILESTONE_PLANS[exercise_id]
+    script = folder.resolve() / (NATIVE_SCRIPT if milestone.is_native else SCRIPT)
+    if not script.is_file():
+        return Result(exercise_id, "not_started", reason=f"There is no {script.name} yet.")
+    survey = Survey.of_script(str(script), False, [str(script.parent)])
+    if survey.mentions("mplearn"):
+        advice = "The trainer must run without it. Copy what you need from your own answers."
+        finding = Explanation("calls_finished_code", "imports mplearn.", advice, "off_limits")
+        report = Report(exercise_id, [Case("reading the script", [finding.at(script.name)])])
+        return Result(exercise_id, "failed", report)
+    if survey.is_readable and not (survey.mentions("distributed") or survey.reason):
+        reason = f"{script.name} does not use torch.distributed yet."
+        return Result(exercise_id, "not_started", reason=reason)
+    with tempfile.TemporaryDirectory(prefix="mplearn-") as scratch, contextlib.chdir(script.parent):
+        report = until_failure(exercise_id, _cases(milestone, script, Path(scratch), seed, stall))
+    if report.passed:
+        return Result(exercise_id, "passed", report)
+    if not (reason := _not_written(report, script)):
+        return Result(exercise_id, "failed", report)
+    if len(report.cases) == 1:
+        return Result(exercise_id, "not_started", reason=reason)
+    finding = Explanation("milestone_unfinished", "stopped.", reason, "interface").at("run")
+    report.cases[-1] = Case(report.cases[-1].label, [finding])
+    return Result(exercise_id, "failed", report)
+
+
+def _not_written(report: Report, script: Path) -> str | None:
+    error = str(report.findings[0].error)
+    if flag := _UNKNOWN_FLAG.search(error):
+        return f"{script.name} does not take {flag[1]} yet."
+    # torch raises NotImplementedError too, but always with a message.
+    if re.search(r"(?m)^NotImplementedError$", error):
+        return f"{script.name} raises NotImplementedError."
+    return None
+
+
+def _cases(
+    milestone: Milestone, script: Path, scratch: Path, seed: int, stall: float | None
+) -> Iterator[Case]:
+    for number, launch in enumerate(milestone.launches):
+        workload = Workload(launch, seed, scratch / str(number))
+        yield Trial(script, workload, launch, milestone.is_native, stall).verified()
+    if not milestone.relay:
+        return
+    workload, checkpoint = Workload(milestone.relay[0], seed, scratch), scratch / "checkpoint"
+    for number, launch in enumerate(milestone.relay):
+        trial = Trial(script, workload, launch, milestone.is_native, stall)
+        last, export = STEPS + number * RESUMED_STEPS, scratch / f"export{number}"
+        is_last = launch is milestone.relay[-1]
+        flags = ["--save", checkpoint] * (not is_last) + ["--export", export] * (
+            not milestone.is_native
+        )
+        if number == 0:
+            case = trial.verified(*flags)
+        else:
+            case = trial.resumed(last - RESUMED_STEPS, "--resume", checkpoint, *flags)
+            premise = f"It resumes from what {milestone.relay[number - 1].label} saved."
+            premise += " That run had resumed from the same folder." * (number > 1)
+            case = replace(case, premise=premise)
+        if not (case.findings or milestone.is_native):
+            case.findings.extend(filter(None, [wrong_export(workload, last, export)]))
+        yield case

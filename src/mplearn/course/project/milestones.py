@@ -1,0 +1,116 @@
+"""The layouts in which each milestone's script is run. The brief promises nothing beyond these."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from mplearn.wording import count
+
+STEPS = 3  # of a run that is verified
+RESUMED_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Launch:
+    ranks: int
+    _: KW_ONLY
+    nodes: int = 1
+    gpus: bool = True
+    is_metered: bool = False  # for FLOPs and activations, which doubles the time of a run
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    microbatches: int = 1
+    sequence_parallel: bool = False
+    zero: bool = False
+    clips: bool = False
+    batch: int = 4
+    seq: int = 24
+    has_empty_row: bool = False  # in the first step, one sequence has no target
+    layers: int = 2
+    vocab: int = 101
+    is_tied: bool = True
+
+    @property
+    def dp(self) -> int:
+        return self.ranks // (self.tp * self.pp * self.cp)
+
+    @property
+    def layout_flags(self) -> list[str]:
+        names = "tp", "pp", "cp", "microbatches"
+        flags = [f"--{name} {getattr(self, name)}" for name in names if getattr(self, name) > 1]
+        flags += ["--sequence-parallel"] * self.sequence_parallel + ["--zero 1"] * self.zero
+        return " ".join(flags).split()
+
+    @property
+    def label(self) -> str:
+        where = f" on {self.nodes} nodes" * (self.nodes > 1) + " without GPUs" * (not self.gpus)
+        flags = " ".join([*self.layout_flags, *["--clip"] * self.clips])
+        return count(self.ranks, "rank") + where + f" with {flags}" * bool(flags)
+
+
+@dataclass(frozen=True)
+class Milestone:
+    launches: tuple[Launch, ...]
+    # One training run, in several launches: each resumes from the one before it.
+    relay: tuple[Launch, ...] = ()
+    is_native: bool = False  # it is written with PyTorch's own APIs
+
+
+_MILESTONES = (
+    Milestone(
+        (
+            Launch(3, is_metered=True, batch=6),
+            Launch(4, nodes=2, has_empty_row=True, is_tied=False),
+            Launch(2, gpus=False, layers=1),
+            Launch(1, layers=1),
+        )
+    ),
+    Milestone(
+        (
+            Launch(3, is_metered=True, tp=3),
+            Launch(2, nodes=2, tp=2, vocab=1001, layers=1, is_tied=False),
+            Launch(2, gpus=False, tp=2, layers=1),
+        )
+    ),
+    Milestone(
+        (
+            Launch(3, is_metered=True, pp=3, microbatches=6, batch=6, layers=3, is_tied=False),
+            Launch(4, nodes=2, pp=4, microbatches=2, layers=5),
+            Launch(2, gpus=False, pp=2, microbatches=11, batch=11, has_empty_row=True),
+            Launch(1, microbatches=2, layers=1),
+        )
+    ),
+    Milestone(
+        (
+            Launch(3, is_metered=True, tp=3, sequence_parallel=True),
+            Launch(2, nodes=2, tp=2, sequence_parallel=True, layers=1, is_tied=False),
+            Launch(3, is_metered=True, cp=3, seq=36),
+            Launch(2, nodes=2, cp=2, layers=1, is_tied=False),
+            Launch(2, gpus=False, tp=2, sequence_parallel=True, layers=1),
+            Launch(2, gpus=False, cp=2, layers=1),
+        )
+    ),
+    Milestone(
+        (
+            Launch(3, microbatches=2, zero=True, clips=True, batch=6),
+            Launch(4, gpus=False, tp=2, pp=2, microbatches=2, clips=True),
+            Launch(16, nodes=2, tp=2, pp=2, cp=2, sequence_parallel=True, zero=True, clips=True),
+        )
+    ),
+    Milestone(
+        (),
+        relay=(
+            Launch(8, nodes=2, tp=2, pp=2, zero=True, layers=3),
+            Launch(3, tp=3),
+            Launch(6, gpus=False, pp=3, zero=True),
+        ),
+    ),
+    Milestone(
+        (),
+        relay=(
+            Launch(8, nodes=2, tp=2, pp=2, microbatches=2, clips=True),
+            Launch(2, gpus=False, pp=2, microbatches=2),
+        ),
+        is_native=True,
+    ),
+)
+MILESTONE_PLANS = {f"project_{number}": plan for number, plan in enumerate(_MILESTONES, 1)}
