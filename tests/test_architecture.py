@@ -10,7 +10,8 @@ from tests.support import ROOT
 
 ROWS = [
     {"cli"},
-    {"course", "selftest"},
+    {"selftest"},
+    {"course"},
     {"viz"},
     {"checking", "planning", "profiling", "training"},
     {"datasets", "launch"},

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if an optimizer imported it later, gloo could abort at the exit
 from torch.distributed import ProcessGroup
 
 TIMEOUT = timedelta(minutes=5)

@@ -7,6 +7,7 @@ The order is torchtitan's: cut the model into stages, apply TP, then FSDP, and m
 
 import argparse
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -128,47 +129,67 @@ def resume(folder: Path, model: Llama, optimizer: torch.optim.Optimizer) -> int:
     return loaded["step"]
 
 
-def main() -> None:
-    args = parse_arguments()
-    if args.cp > 1 or args.sequence_parallel or args.zero or args.export:
-        raise SystemExit("Only train.py has --cp, --sequence-parallel, --zero and --export.")
-    device = initialize_distributed()
-    dp = divide(dist.get_world_size(), args.tp * args.pp, "ranks")
-    mesh = init_device_mesh(device.type, (args.pp, dp, args.tp), mesh_dim_names=("pp", "dp", "tp"))
-    mesh["dp", "tp"]._flatten()  # so that a sum over both axes is one all-reduce
-    pp, embedding = mesh.get_group("pp"), group_along(mesh.mesh[sorted({0, args.pp - 1})], 0)
-    model = build_model(args, mesh, device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, foreach=False)  # two meshes again
-    documents = load_documents(args.data)
-    step = resume(args.resume, model, optimizer) if args.resume else 0
+def build_train_step(
+    model: Llama, optimizer: torch.optim.Optimizer, args: argparse.Namespace, mesh: DeviceMesh
+) -> Callable[[Tensor, Tensor], float]:
+    """The result takes a global batch, and returns its mean loss."""
+    pp, dp, device = mesh.get_group("pp"), mesh.get_group("dp"), next(model.parameters()).device
+    embedding = group_along(mesh.mesh[sorted({0, args.pp - 1})], 0)
+    divide(args.batch, dp.size() * args.microbatches, "sequences")
+    targets = torch.ones((), device=device)
 
     def loss_fn(logits: Tensor, labels: Tensor) -> Tensor:
         loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
         loss = loss.to_local() if isinstance(loss, DTensor) else loss
-        return loss * dp / targets  # FSDP averages the ranks' gradients
+        return loss * dp.size() / targets  # FSDP averages the ranks' gradients
 
-    divide(args.batch, dp * args.microbatches, "sequences")
     stage = PipelineStage(model, pp.rank(), args.pp, device, group=pp)
     # The loss is weighted already, so the schedule must not divide by the number of microbatches.
     schedule = Schedule1F1B(stage, args.microbatches, loss_fn, scale_grads=False)
 
-    while step < args.steps:
-        step += 1
-        batch = get_batch(documents, step, args.batch, args.seq)
-        targets, losses = int((batch[1] != IGNORED).sum()), []
-        tokens, labels = (shard_batch(x, mesh.get_group("dp")).to(device) for x in batch)
+    def train_step(tokens: Tensor, labels: Tensor) -> float:
+        targets.copy_((labels != IGNORED).sum())
+        inputs, losses = [shard_batch(tokens, dp)] if stage.is_first else [], []
         optimizer.zero_grad()
         with loss_parallel():  # cross-entropy on logits that stay sharded, forward and backward
-            inputs = [tokens] if stage.is_first else []
-            schedule.step(*inputs, target=labels, losses=losses, return_outputs=False)
+            schedule.step(
+                *inputs, target=shard_batch(labels, dp), losses=losses, return_outputs=False
+            )
         all_reduce_tied_gradients(model, embedding)
         if args.clip:
             clip_grad_norm(model, args.clip, pp)
         optimizer.step()
         loss = sum((x.detach() for x in losses), torch.zeros((), device=device))
         dist.all_reduce(loss)  # each TP rank of the last stage has its replica's part
+        return loss.item() / (dp.size() * args.tp)
+
+    return train_step
+
+
+def build_mesh(args: argparse.Namespace, device: torch.device) -> DeviceMesh:
+    dp = divide(dist.get_world_size(), args.tp * args.pp, "ranks")
+    mesh = init_device_mesh(device.type, (args.pp, dp, args.tp), mesh_dim_names=("pp", "dp", "tp"))
+    mesh["dp", "tp"]._flatten()  # so that a sum over both axes is one all-reduce
+    return mesh
+
+
+def main() -> None:
+    args = parse_arguments()
+    if args.cp > 1 or args.sequence_parallel or args.zero or args.export:
+        raise SystemExit("Only train.py has --cp, --sequence-parallel, --zero and --export.")
+    device = initialize_distributed()
+    mesh = build_mesh(args, device)
+    model = build_model(args, mesh, device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    train_step = build_train_step(model, optimizer, args, mesh)
+    documents = load_documents(args.data)
+    step = resume(args.resume, model, optimizer) if args.resume else 0
+
+    while step < args.steps:
+        step += 1
+        loss = train_step(*(x.to(device) for x in get_batch(documents, step, args.batch, args.seq)))
         if dist.get_rank() == 0:
-            print(f"step {step} loss {loss.item() / (dp * args.tp):.4f}", flush=True)
+            print(f"step {step} loss {loss:.4f}", flush=True)
 
     if args.save:
         state = training_state(model, optimizer, step)

@@ -39,7 +39,7 @@ def grade(
         Path | None,
         typer.Option(help="A new folder for the feedback.", show_default="beside the table"),
     ] = None,
-    lesson: Annotated[list[str] | None, _each("lesson, such as 04")] = None,
+    lesson: Annotated[list[str] | None, _each("lesson, such as 04 or project")] = None,
     exercise: Annotated[list[str] | None, _each("exercise")] = None,
     student: Annotated[list[str] | None, _each("subfolder")] = None,
     seed: Annotated[
@@ -52,7 +52,7 @@ def grade(
         typer.Option(min=1, max=64, help="Notebooks at once.", show_default="one a core, up to 8"),
     ] = None,
 ) -> int:
-    """Grade a class's notebooks. This runs their code with your permissions."""
+    """Grade a class's notebooks and projects. This runs their code with your permissions."""
     Timeouts(timeout)
     seed = secrets.randbelow(_SEEDS) if seed is None else seed
     if not 0 <= seed < _SEEDS:

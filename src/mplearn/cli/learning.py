@@ -93,7 +93,7 @@ def progress(
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
 ) -> None:
     """Show which exercises you have passed, and which is next."""
-    from mplearn.course.catalogue import LESSON_OF, LESSONS, MILESTONES, PROJECT
+    from mplearn.course.catalogue import LESSON_OF, LESSONS, MILESTONES, PART_OF, PROJECT
     from mplearn.course.folders import find_course
     from mplearn.course.progress import read
 
@@ -101,7 +101,7 @@ def progress(
     known = read(course)
     rows = [
         {"id": exercise_id, "lesson": lesson, "status": known.get(exercise_id, "not_started")}
-        for exercise_id, lesson in (LESSON_OF | dict.fromkeys(MILESTONES, PROJECT)).items()
+        for exercise_id, lesson in PART_OF.items()
     ]
     upcoming = next((row for row in rows if row["status"] != "passed"), None)
     if as_json:

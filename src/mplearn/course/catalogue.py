@@ -37,6 +37,7 @@ MILESTONES = {
     f"project_{number}": list(LESSONS)[lesson]
     for number, lesson in enumerate((4, 6, 8, 11, 13, 13, 14), 1)
 }
+PART_OF = LESSON_OF | dict.fromkeys(MILESTONES, PROJECT)  # every id's lesson, or the project
 # These were added to a lesson after its release, so a learner's notebook may not have them.
 ADDED_LATER = ("one_f_one_b_step",)
 
@@ -44,8 +45,8 @@ ADDED_LATER = ("one_f_one_b_step",)
 def check_id(exercise_id: str) -> str:
     if not isinstance(exercise_id, str):
         raise UsageError('The exercise\'s id comes first, in quotes: check("global_mean", answer).')
-    if exercise_id not in (known := [*LESSON_OF, *MILESTONES]):
-        near = difflib.get_close_matches(exercise_id, known, n=1)
-        way_out = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(known)}."
+    if exercise_id not in PART_OF:
+        near = difflib.get_close_matches(exercise_id, PART_OF, n=1)
+        way_out = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(PART_OF)}."
         raise UsageError(f"There is no exercise {exercise_id!r}. {way_out}")
     return exercise_id

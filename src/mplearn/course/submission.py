@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mplearn.course import notebooks
-from mplearn.course.catalogue import ADDED_LATER, LESSON_OF, LESSONS, check_id
+from mplearn.course.catalogue import ADDED_LATER, LESSON_OF, LESSONS, PART_OF, PROJECT, check_id
 from mplearn.errors import UsageError
 
 
@@ -61,7 +61,7 @@ def labelled_lessons(notebook: dict[str, Any]) -> set[str]:
 
 
 def exercises_of(lessons: set[str]) -> list[str]:
-    return [name for name, lesson in LESSON_OF.items() if lesson in lessons]
+    return [name for name, part in PART_OF.items() if part in lessons]
 
 
 def exercises_in(lessons: set[str], cells: list[Cell]) -> list[str]:
@@ -75,14 +75,12 @@ def exercises_in(lessons: set[str], cells: list[Cell]) -> list[str]:
 
 def exercises_named(lessons: Iterable[str], exercises: Iterable[str]) -> list[str]:
     named = {*exercises_of(set(map(_lesson, lessons))), *map(check_id, exercises)}
-    return [name for name in LESSON_OF if name in named]
+    return [name for name in PART_OF if name in named]
 
 
 def _lesson(name: str) -> str:
     """From "4", "04" or "exercises/04_column_and_row.ipynb"."""
-    for lesson in LESSONS:
+    for lesson in (known := [*LESSONS, PROJECT]):
         if Path(name).stem == lesson or name.zfill(2) == lesson[:2]:
             return lesson
-    raise UsageError(
-        f"There is no lesson {name!r} with exercises. There are: {', '.join(LESSONS)}."
-    )
+    raise UsageError(f"There is no lesson {name!r} with exercises. There are: {', '.join(known)}.")

@@ -93,7 +93,9 @@ def in_context(
             "over the ranks that hold the same weights: pass the data-parallel `group=`."
         )
         return Explanation("different_shards_summed", said, advice, finding.kind)
-    if step > 1 and c.matches(whole.gradient(step) + whole.gradient(step - 1)):
+    # An all-reduce that sums counts what is left over once for each replica.
+    times = {1, len(batches.shards) if batches else pairing.size} if step > 1 else ()
+    if any(c.matches(whole.gradient(step) + n * whole.gradient(step - 1)) for n in times):
         said = f"step {step - 1}'s gradient is still in it, on {c.who}."
         advice = "`zero_grad` must clear every gradient, buffer and bucket."
         return Explanation("gradients_not_cleared", said, advice, finding.kind)

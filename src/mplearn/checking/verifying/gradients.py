@@ -51,7 +51,8 @@ def explain_gradients(
     scaled = f"scaled by {format_by_rank(list(factors), list(factors.values()))}"
     if named := [finding for finding in rest if finding and finding.cause != UNKNOWN]:
         said = f" All gradients are also {scaled}, as they would be if they are clipped."
-        is_few = len(named) <= len(rest) / 2
+        # Clipping gives no whole factor. Extra all-reduces do, and a larger one in each layer.
+        is_few = len(named) <= len(rest) / 2 and not _are_whole(factors)
         return [f and replace(f, advice=f.advice + said) for f in rest] if is_few else findings
     if any(rest):
         return findings
@@ -185,7 +186,7 @@ def _common_factor(
         ):
             advice = f"Each rank clips by the norm of its own gradients. {_GLOBAL_NORM}"
             return Explanation("clip_local_norm", said, advice, "scaled_gradient")
-    elif all(_is_whole(max(factor, 1 / factor)) for factor in factors.values()):
+    elif _are_whole(factors):
         return None
     advice = (
         "Look for a loss that is divided by the wrong count, or for clipping by the wrong norm. "
@@ -194,5 +195,6 @@ def _common_factor(
     return Explanation("wrong_scale", said, advice, "scaled_gradient")
 
 
-def _is_whole(number: float) -> bool:
-    return number > 1.5 and math.isclose(number, round(number), rel_tol=1e-3)
+def _are_whole(factors: dict[int, float]) -> bool:
+    numbers = (max(factor, 1 / factor) for factor in factors.values())
+    return all(n > 1.5 and math.isclose(n, round(n), rel_tol=1e-3) for n in numbers)

@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mplearn.checking.comparing import Setting
-from mplearn.course.catalogue import LESSON_OF
+from mplearn.course.catalogue import LESSON_OF, MILESTONES
 from mplearn.course.examiner import GradingJob, Marks, Scratch, examine
 from mplearn.course.grading.folders import files_to_copy
+from mplearn.course.grading.projects import Project
 from mplearn.course.grading.survey import Notebook, Student
+from mplearn.course.project.examiner import examine_project
 from mplearn.course.results import ExerciseVerdict
 from mplearn.course.submission import Submission
 from mplearn.course.supervision import Limits
@@ -60,7 +62,7 @@ def grade_class(students: Sequence[Student], terms: Terms, jobs: int) -> Generat
     try:
         for student in students:
             grade = Grade(student, {name: _missing(student, name) for name in terms.exercises})
-            own = [n for n in student.notebooks if set(n.exercises) & set(grade.scores)]
+            own = [n for n in student.works if set(n.exercises) & set(grade.scores)]
             pending |= {pool.submit(_enter, grade, n, terms, interrupted): grade for n in own}
             if not own:
                 yield grade
@@ -74,25 +76,23 @@ def grade_class(students: Sequence[Student], terms: Terms, jobs: int) -> Generat
         pool.shutdown(cancel_futures=True)
 
 
-def _enter(grade: Grade, notebook: Notebook, terms: Terms, interrupted: threading.Event) -> None:
-    """Examine one of a student's notebooks, and enter its scores."""
-    student, path = grade.student, notebook.path
-    exercises = [name for name in notebook.exercises if name in grade.scores]
+def _enter(
+    grade: Grade, work: Notebook | Project, terms: Terms, interrupted: threading.Event
+) -> None:
+    """Examine one of a student's notebooks or projects, and enter its scores."""
+    student, path = grade.student, work.path
+    exercises = [name for name in work.exercises if name in grade.scores]
     files, too_large = files_to_copy(student.folder)
     if too_large:
         student.notes.append(
             f"The scratch copy had no room for {count(len(too_large), 'file')}, "
             f"such as {too_large[-1]}."
         )
-    # A run gives up first, because it can say on which line it was stuck.
-    setting = Setting(seed=terms.seed, timeout=terms.limits.seconds / 2)
     with tempfile.TemporaryDirectory(prefix="mplearn-grade-", ignore_cleanup_errors=True) as home:
         scratch = Scratch(student.folder.resolve(), files, Path(home).resolve() / "work")
-        submission = Submission(scratch.copy / path.parent, notebook.cells, exercises)
-        job = GradingJob(submission, setting, terms.limits, scratch)
         for _ in range(_TRIES):
             try:
-                marks = examine(job, interrupted)
+                marks = _examine(work, exercises, scratch, terms, interrupted)
                 break
             except UsageError as error:
                 reason = str(error)
@@ -107,7 +107,29 @@ def _enter(grade: Grade, notebook: Notebook, terms: Terms, interrupted: threadin
             )
 
 
+def _examine(
+    work: Notebook | Project,
+    exercises: list[str],
+    scratch: Scratch,
+    terms: Terms,
+    interrupted: threading.Event,
+) -> Marks:
+    if isinstance(work, Project):
+        scratch.renew()
+        folder, variables = scratch.copy / work.path, scratch.variables()
+        return Marks(
+            [*examine_project(folder, exercises, terms.limits, terms.seed, variables, interrupted)],
+            {},
+        )
+    # A run gives up first, because it can say on which line it was stuck.
+    setting = Setting(seed=terms.seed, timeout=terms.limits.seconds / 2)
+    submission = Submission(scratch.copy / work.path.parent, work.cells, exercises)
+    return examine(GradingJob(submission, setting, terms.limits, scratch), interrupted)
+
+
 def _missing(student: Student, exercise: str) -> Score:
+    if exercise in MILESTONES:
+        return Score("missing", "No project was handed in: a folder with its train.py.")
     lesson = LESSON_OF[exercise]
     if damaged := student.unreadable.get(lesson):
         return Score("missing", f"{damaged} cannot be read.")
@@ -118,7 +140,7 @@ def _missing(student: Student, exercise: str) -> Score:
 
 def _keep_best(grade: Grade, exercise: str, score: Score) -> None:
     """Of several copies. A tie goes to the first notebook, whichever was finished first."""
-    paths: list[Path | None] = [notebook.path for notebook in grade.student.notebooks]
+    paths: list[Path | None] = [work.path for work in grade.student.works]
 
     def merit(score: Score) -> tuple[int, int]:
         if score.status == "missing":

@@ -110,6 +110,8 @@ def feedback_text(grade: Grade, terms: Terms) -> str:
     lessons = [lesson for notebook in student.notebooks for lesson in notebook.lessons]
     if len(set(lessons)) < len(lessons):
         notes.append("A lesson has several notebooks, so each exercise got its best result.")
+    if len(student.projects) > 1:
+        notes.append("There are several projects, so each milestone got its best result.")
     if notes:
         parts.append("\n".join(["About the files:", *(f"  {note}" for note in notes)]))
     parts.append(

@@ -5,14 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mplearn.course import notebooks
-from mplearn.course.catalogue import LESSON_OF, LESSONS
+from mplearn.course.catalogue import LESSON_OF, LESSONS, PROJECT
 from mplearn.course.examiner import defines
 from mplearn.course.exercises import EXERCISES
 from mplearn.course.grading.folders import MOST_BYTES, OLD_COPIES, files_in
+from mplearn.course.grading.projects import Project, projects_in
 from mplearn.course.submission import Cell, code_cells, exercises_in, labelled_lessons
 from mplearn.errors import UsageError
+from mplearn.wording import format_list
 
-_MOST_COPIES = 5  # of one lesson's notebook
+_MOST_COPIES = 5  # of one lesson's notebook, or of the project
 _NOTEBOOK = re.compile(r"\.ipynb(\.json|\.txt)?$", re.IGNORECASE)  # browsers add these endings
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 
@@ -33,6 +35,7 @@ class Notebook:
 class Student:
     folder: Path
     notebooks: list[Notebook] = field(default_factory=list)  # those to be graded
+    projects: list[Project] = field(default_factory=list)  # likewise
     unreadable: dict[str, Path] = field(default_factory=dict)  # by lesson
     notes: list[str] = field(default_factory=list)  # for the feedback
     warnings: list[str] = field(default_factory=list)  # for the feedback and for the instructor
@@ -43,7 +46,13 @@ class Student:
 
     @property
     def lessons(self) -> set[str]:
-        return set(self.unreadable).union(*(notebook.lessons for notebook in self.notebooks))
+        """The project counts as one."""
+        lessons = set(self.unreadable).union(*(notebook.lessons for notebook in self.notebooks))
+        return lessons | {PROJECT} if self.projects else lessons
+
+    @property
+    def works(self) -> list[Notebook | Project]:
+        return [*self.notebooks, *self.projects]
 
     def has_only_older_notebooks(self, exercise: str) -> bool:
         own = [notebook for notebook in self.notebooks if LESSON_OF[exercise] in notebook.lessons]
@@ -52,7 +61,8 @@ class Student:
 
 def survey(folder: Path) -> Student:
     student, found = Student(folder), []
-    for path in files_in(folder, student.warnings):
+    files = list(files_in(folder, student.warnings))
+    for path in files:
         if path.suffix.lower() in _ARCHIVES:
             student.warnings.append(f"{path} was not graded: archives must be unpacked first.")
         elif not _NOTEBOOK.search(path.name):
@@ -73,9 +83,30 @@ def survey(folder: Path) -> Student:
                 f"{notebook.path} was graded, but it was made from the course's solutions."
             )
         student.notebooks.append(notebook)
+    _choose_projects(student, projects_in(folder, set(files)), bool(own_lessons))
     if not student.lessons:
         student.warnings.append("No exercise notebook was found.")
     return student
+
+
+def _choose_projects(student: Student, found: list[Project], has_own_work: bool) -> None:
+    own = [project for project in found if "solutions" not in project.path.parts]
+    for project in found:
+        if set(project.path.parts) & set(OLD_COPIES):
+            student.notes.append(f"{project.path} was not graded: it is an automatic copy.")
+        elif project not in own and (own or has_own_work):
+            student.notes.append(f"{project.path} was not graded: it is the course's solution.")
+        elif len(student.projects) >= _MOST_COPIES:
+            student.notes.append(
+                f"{project.path} was not graded: only {_MOST_COPIES} projects are."
+            )
+        else:
+            student.projects.append(project)
+            if project.borrowed:
+                student.warnings.append(
+                    f"The project in {project.path} was graded, but has files of the course's "
+                    f"solution: {format_list(project.borrowed)}."
+                )
 
 
 def _read(student: Student, path: Path) -> Notebook | None:

@@ -209,12 +209,12 @@ class Allowances:
         launch, kind = self.launch, "too_much_communication"
         sizes, calls = Counter[str](), Counter[str]()
         for event in events:
-            line = f"{event.kind} at {event.location.with_source()}"
+            line = f"{event.kind} of {list(event.shape)} in {event.phase}, at {event.location}"
             sizes[line] += int(event.sent_bytes)
             calls[line] += 1
         lines = [
             f"  {format_bytes(size)} in {calls[line]} × {line}"
-            for line, size in sizes.most_common(_SHOWN_LINES)
+            for line, size in (+sizes).most_common(_SHOWN_LINES)
         ]
         advice = "\n".join(["In one step, these send the most:", *lines])
         stream = self.stream / launch.microbatches

@@ -49,12 +49,8 @@ class ResidualStream:
     def first_difference(self) -> tuple[str, Explanation] | None:
         before = None
         for name, norm in self._norms.items():
-            rows, (expected,) = (
-                torch.from_numpy(numpy.concatenate(self._seen[name] or [])),
-                self._calls[norm],
-            )
+            rows, (expected,) = self._rows(name), self._calls[norm]
             if (missing := self._counts & ~_are_among(expected, rows)).any():
-                block = _block_after(before)
                 if _are_among(rows, expected).all():
                     said = (
                         f"no rank computes {int(missing.sum())} of the tokens that have a target."
@@ -63,9 +59,27 @@ class ResidualStream:
                     return "the data", Explanation(
                         "samples_left_out", said, advice, "different_data"
                     )
-                return block, self._explain(before, rows, missing)
+                if unsummed := self._unsummed_embedding():
+                    return _block_after(None), unsummed
+                return _block_after(before), self._explain(before, rows, missing)
             before = name
         return None
+
+    def _rows(self, norm: str) -> Tensor:
+        return torch.from_numpy(numpy.concatenate(self._seen[norm] or []))
+
+    def _unsummed_embedding(self) -> Explanation | None:
+        """Each right row is then still on some rank, so none is missing."""
+        rows = self._rows(next(iter(self._norms)))
+        is_zero = ~rows.any(1)
+        is_right = _are_among(rows, self._model.embed_tokens.weight)
+        if self._launch.tp == 1 or is_zero.double().mean() < 0.3 or not (is_zero | is_right).all():
+            return None
+        advice = (
+            "A token whose row is on another rank gets zeros. The ranks' results are partial sums, and "
+            "g must add them up (lesson 06)."
+        )
+        return Explanation("output_not_summed", "many rows of its output are zeros.", advice)
 
     def _remember(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         self._calls.setdefault(module, args)
@@ -74,28 +88,19 @@ class ResidualStream:
         positions = missing.any(0).nonzero().flatten().tolist()
         where = f" at positions {format_numbers(positions)}" * (len(positions) < self._launch.seq)
         said = f"its output is wrong{where}, in the first step's forward pass."
+        if before is None:
+            advice = (
+                "Each token must be in exactly one rank's shard, whose first id is the sum of the earlier "
+                "shards' sizes. And the ranks of one TP group must all read the same tokens."
+            )
+            return Explanation(UNKNOWN, said, advice if self._launch.tp > 1 else "Check its input.")
         for explanation, versions in self._suspects(before):
             if torch.stack([_are_among(x, rows) for x in versions]).any(0)[self._counts].all():
                 return explanation._replace(evidence=said)
         advice = "Everything before it is right. Print its output on one rank and on several."
-        if before is None:
-            advice = (
-                "Check which tokens each rank reads, and which row of its shard a token selects."
-            )
         return Explanation(UNKNOWN, said, advice)
 
-    def _suspects(self, before: str | None) -> Iterator[Suspect]:
-        if before is None:
-            (tokens,), weight = (
-                self._calls[self._model.embed_tokens],
-                self._model.embed_tokens.weight,
-            )
-            advice = (
-                "A token whose row is on another rank gets zeros. The ranks' results are partial sums, "
-                "and g must add them up (lesson 06)."
-            )
-            yield Explanation("output_not_summed", "", advice), [weight[tokens], 0 * weight[tokens]]
-            return
+    def _suspects(self, before: str) -> Iterator[Suspect]:
         block = self._model.get_submodule(_block_after(before))
         (x,), inputs = self._calls[self._norms[before]], self._calls[block]
         if (t := self._launch.tp) > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -26,6 +27,7 @@ _GLOBAL_COUNT = (
     "Sum each part's losses, and divide by the number of targets in the whole global batch. Then add "
     "the gradients up (lessons 03 and 08)."
 )
+_NO_TARGET = f"One sequence has no target, and a mean over no tokens is 0/0. {_GLOBAL_COUNT}"
 
 
 def printed_losses(output: str) -> Printed:
@@ -40,7 +42,7 @@ def is_printed(loss: float, printed: Sequence[float], tolerance: float = _TOLERA
     return any(abs(each - loss) <= tolerance for each in printed)
 
 
-def misprinted(expected: Printed, printed: Printed) -> Explanation | None:
+def misprinted(expected: Printed, printed: Printed, launch: Launch) -> Explanation | None:
     """For a run whose weights are right."""
     for step, (loss,) in expected.items():
         if step not in printed:
@@ -49,6 +51,8 @@ def misprinted(expected: Printed, printed: Printed) -> Explanation | None:
             return Explanation("loss_not_printed", said, advice, "interface")
         if not is_printed(loss, printed[step]):
             said = f"step {step}'s is {printed[step][0]:.4f}, and {loss:.4f} on one device."
+            if math.isnan(printed[step][0]) and launch.has_empty_row:
+                return Explanation("mean_of_no_tokens", said, _NO_TARGET)
             advice = (
                 "The weights are right, so only the printed number is wrong. It must be the mean over "
                 "the global batch. Each DP or CP rank has a part of that, the TP ranks all have the "
@@ -67,8 +71,7 @@ def wrong_cross_entropy(workload: Workload, launch: Launch, printed: Printed) ->
         return None
     said = f"step 1's loss is {losses[0]:.4f}, and {right:.4f} on one device."
     if math.isnan(losses[0]) and launch.has_empty_row:
-        advice = f"One sequence has no target, and a mean over no tokens is 0/0. {_GLOBAL_COUNT}"
-        return Explanation("mean_of_no_tokens", said, advice)
+        return Explanation("mean_of_no_tokens", said, _NO_TARGET)
     for explanation, loss in (
         _cross_entropy_suspects(logits, labels, launch.tp) if launch.tp > 1 else ()
     ):
@@ -93,11 +96,9 @@ def _cross_entropy_suspects(
             (padded - target)[counts].mean(),
         )
     advice = "A token whose label is −100 has no target in any shard, but its log Σ exp is counted."
-    for divisor in counts.sum(), len(counts):
-        yield (
-            Explanation("ignored_tokens_in_loss", "", advice),
-            (lse - target * counts).sum() / divisor,
-        )
+    ignored = Explanation("ignored_tokens_in_loss", "", advice)
+    for otherwise, divisor in itertools.product((0, logits.amax(1)), (counts.sum(), len(counts))):
+        yield ignored, (lse - target.where(counts, otherwise)).sum() / divisor
     for shards in logits.tensor_split(t, 1), logits.chunk(t, 1):
         owner = torch.cat([torch.full([shard.size(1)], r) for r, shard in enumerate(shards)])
         owner = owner[labels.clamp(min=0)]

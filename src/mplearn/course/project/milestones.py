@@ -91,6 +91,7 @@ _MILESTONES = (
     ),
     Milestone(
         (
+            Launch(2, clips=True, layers=1),
             Launch(3, microbatches=2, zero=True, clips=True, batch=6),
             Launch(4, gpus=False, tp=2, pp=2, microbatches=2, clips=True),
             Launch(16, nodes=2, tp=2, pp=2, cp=2, sequence_parallel=True, zero=True, clips=True),
@@ -108,7 +109,7 @@ _MILESTONES = (
         (),
         relay=(
             Launch(8, nodes=2, tp=2, pp=2, microbatches=2, clips=True),
-            Launch(2, gpus=False, pp=2, microbatches=2),
+            Launch(2, gpus=False, pp=2, microbatches=2, clips=True),
         ),
         is_native=True,
     ),

@@ -14,7 +14,7 @@ from mplearn.checking.verifying.recording import StepRecording
 from mplearn.checking.verifying.runs import FAILURES, RecordedRun, judge_of, record
 from mplearn.checking.verifying.verdict import StepFinding
 from mplearn.course.project import losses
-from mplearn.course.project.backward import where_to_look
+from mplearn.course.project.backward import wrong_backward
 from mplearn.course.project.budgets import Allowances, Spent
 from mplearn.course.project.clipping import wrong_clipping
 from mplearn.course.project.forward import ResidualStream
@@ -24,11 +24,16 @@ from mplearn.course.project.milestones import RESUMED_STEPS, STEPS, Launch
 from mplearn.course.project.resuming import wrong_resume
 from mplearn.course.project.sources import REFERENCE, solution_folder
 from mplearn.course.project.workload import Workload
+from mplearn.errors import DeadlockError, MismatchError, RankError
 from mplearn.launch.result import Run
 from mplearn.wording import count
 
 _MOST_STEPS = 10  # after which a script that ignores `--steps` is stopped
 _SYMPTOMS = ("replica_drift", "same_batch")  # hazards for which a wrong step has a nearer cause
+_CARRIED_OVER = (
+    "The step before it is right. So look at what one step leaves for the next: gradients, buffers, "
+    "queues, and copies of the weights."
+)
 # `verify` does not know what the script is meant to do, and here we do.
 _ADVICE = {
     "other_global_batch": "`--batch` is the global batch, which the DP ranks share among them.",
@@ -70,7 +75,7 @@ class Trial:
         try:
             records, run, output = self._record(STEPS, flags, measure=launch.is_metered)
         except FAILURES as error:
-            return self._case([Finding.of_error(error)])
+            return self._case([_failure(error)])
         expected = on_one_rank(StepRecording(_MOST_STEPS), measure=launch.is_metered)
         judge = judge_of(records, expected.records, on_one_rank, _MOST_STEPS)
         readings, printed = self._gauges.readings, losses.printed_losses(output)
@@ -88,7 +93,7 @@ class Trial:
         costs = [*self._allowances.spending(run, readings, one_device)]
         findings += filter(None, (self._allowances.finding(each, readings) for each in costs))
         right = losses.printed_losses(expected.output)
-        if misprinted := losses.misprinted(right, printed):
+        if misprinted := losses.misprinted(right, printed, launch):
             findings.append(misprinted.at("printed losses"))
         return self._case(findings, ["gradients and weights", "printed losses"], costs)
 
@@ -97,7 +102,7 @@ class Trial:
         try:
             _, run, output = self._record(saved + RESUMED_STEPS, flags)
         except FAILURES as error:
-            return self._case([Finding.of_error(error)])
+            return self._case([_failure(error)])
         printed = losses.printed_losses(output)
         wrong = wrong_resume(self.workload, saved, saved + RESUMED_STEPS, printed)
         hazards = [Finding.of_hazard(h) for h in (run.hazards if run else ()) if h.applies]
@@ -136,16 +141,17 @@ class Trial:
         if launch.clips and (explanation := wrong_clipping(workload, launch, pairing, lead.step)):
             return explanation.at(f"step {lead.step}'s gradients")
         if lead.step > 1:
-            return _in_its_step(lead)
+            advice = _CARRIED_OVER if lead.cause == UNKNOWN else lead.advice
+            return _in_its_step(replace(lead, advice=advice))
         stream = ResidualStream(workload, launch, self._gauges.readings)
         if stream.is_known and (difference := stream.first_difference()):
             return difference[1].at(difference[0])
         explanation = losses.wrong_cross_entropy(workload, launch, printed)
         if explanation := explanation or losses.wrong_weighting(workload, launch, pairing):
             return explanation.at("the loss")
-        if lead.cause == UNKNOWN and stream.is_known:
-            is_right = losses.is_printed(workload.train([1])[0][0], printed.get(1, []))
-            lead = replace(lead, advice=where_to_look(found, launch, is_right))
+        is_right = losses.is_printed(workload.train([1])[0][0], printed.get(1, []))
+        if stream.is_known and (explanation := wrong_backward(found, launch, is_right)):
+            lead = replace(lead, **explanation._asdict())
         return _in_its_step(lead)
 
     def _case(
@@ -168,3 +174,16 @@ class Trial:
 
 def _in_its_step(finding: StepFinding) -> Finding:
     return replace(finding, evidence=f"in step {finding.step}, {finding.evidence}")
+
+
+def _failure(error: DeadlockError | MismatchError | RankError) -> Finding:
+    finding = Finding.of_error(error)
+    if "must have the same mesh" not in " ".join(finding.advice.split()):
+        return finding
+    advice = (
+        "One operator got DTensors from two meshes. A weight that TP leaves alone, such as a norm's, is "
+        "on the DP mesh, and the others are on DP × TP. To clip, take one norm for each mesh, and add "
+        "their squares. Or put every weight on the TP mesh, as `Replicate()`."
+    )
+    brief = finding.advice.partition("\n\nSharding propagation")[0]
+    return replace(finding, advice=f"{brief}\n{advice}", cause="dtensors_on_different_meshes")

@@ -16,12 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mplearn.course.project.milestones import Launch
+from mplearn.course.project.milestones import STEPS, Launch
 from mplearn.course.project.sources import solution_folder
 
 IGNORED = -100
 _LEARNING_RATE = 0.01
-_MOST_STEPS = 8
 
 
 @functools.cache
@@ -101,7 +100,7 @@ class Workload:
 def _documents(launch: Launch, chance: random.Random) -> list[list[int]]:
     """Each step's rows have different numbers of targets."""
     targets = []
-    for step in range(1, _MOST_STEPS + 1):
+    for step in range(1, STEPS + 1):
         counts = [launch.seq, *chance.sample(range(2, launch.seq), launch.batch - 1)]
         if step == 1 and launch.has_empty_row:
             counts[1] = 0
@@ -110,4 +109,5 @@ def _documents(launch: Launch, chance: random.Random) -> list[list[int]]:
         targets += counts
     documents = [chance.choices(range(launch.vocab), k=number + 1) for number in targets]
     documents[0][1:3] = 0, launch.vocab - 1  # the two ends of the vocabulary
-    return documents
+    # Later steps see earlier batches again, so that their losses depend strongly on Adam's state.
+    return documents + 3 * documents[launch.batch :]
