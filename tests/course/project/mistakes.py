@@ -99,7 +99,7 @@ MISTAKES = [
 
     planted(4, "norms", "replicated_gradient_not_summed", "all_reduce_norm_gradients(model, mesh.tp)", "pass"),
     planted(4, "backward slices", "unknown", "reduce_scatter(grad, SEQUENCE, ctx.group)",
-            "grad.chunk(ctx.group.size(), SEQUENCE)[ctx.group.rank()]", said="f's backward"),
+            "grad.chunk(ctx.group.size(), SEQUENCE)[ctx.group.rank()]", said="Megatron's f"),
     planted(4, "SP is only TP", "work_repeated",
             "apply_sequence_parallel(model, mesh.tp)", "apply_tensor_parallel(model, mesh.tp)",
             "all_reduce_norm_gradients(model, mesh.tp)", "pass"),

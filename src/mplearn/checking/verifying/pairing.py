@@ -1,5 +1,7 @@
 """The two runs side by side: what the ranks have of the reference's tensors and data."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from mplearn.checking.judging.ownership import Claim
 from mplearn.checking.verifying.batches import GlobalBatch
 from mplearn.checking.verifying.locating import Atlas
 from mplearn.checking.verifying.placing import Holding, Placements
+from mplearn.checking.verifying.recording import Course
 from mplearn.checking.verifying.records import RunRecords, TensorHistory
 
 
@@ -45,6 +48,17 @@ class Pairing:
             if taken.rank in at_start or taken.model_size == expected.model_size
         ]
         return GlobalBatch.of(expected, readers)
+
+    def course(self) -> Course:
+        """The ranks' weights after each step, put together as the reference has them."""
+        course = {}
+        for whole, step in itertools.product(self.trained, range(1, self.length)):
+            if step in whole.steps and not whole.steps[step].is_completed_later:
+                weights = whole.weights(step).clone()
+                for history, mine, where in self.holdings[whole]:
+                    weights[where] = history.weights(step)[mine]
+                course[step, whole.position] = weights.view(whole.start.shape).numpy()
+        return course
 
     def name(self, whole: TensorHistory, wrong: Claim, expected: Tensor) -> str:
         """On one rank too the optimizer may have a flat buffer. Name the parameter that is in it."""

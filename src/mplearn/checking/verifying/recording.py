@@ -46,14 +46,23 @@ class Jitter(NamedTuple):
     epsilon: float  # the relative size, whose sign turns the disturbance round
 
 
+Course = dict[tuple[int, int], Array]  # the weights to go on from, by step and tensor's position
+
+
 class StepRecording(Watch):
-    def __init__(self, steps: int, jitter: Jitter | None = None, probes: bool = False) -> None:
-        self._steps, self._jitter, self._probes = steps, jitter, probes
+    def __init__(
+        self,
+        steps: int,
+        jitter: Jitter | None = None,
+        probes: bool = False,
+        course: Course | None = None,
+    ) -> None:
+        self._steps, self._options = steps, (jitter, probes, course or {})
         self.worlds: list[RunRecords] = []  # a script that spawns its ranks has several
         self._recorders: dict[int, _StepRecorder] = {}
 
     def __reduce__(self) -> Any:
-        return StepRecording, (self._steps, self._jitter, self._probes)
+        return StepRecording, (self._steps, *self._options)
 
     def monitor(self, world_size: int) -> RunRecords:
         self.worlds.append(RunRecords(world_size, self._steps))
@@ -72,7 +81,7 @@ class StepRecording(Watch):
                 if (rank := current()) is None:
                     return None
                 if rank.number not in recorders:
-                    recorders[rank.number] = _StepRecorder(rank, self._jitter, self._probes)
+                    recorders[rank.number] = _StepRecorder(rank, *self._options)
                 return method(recorders[rank.number], *arguments)
 
             return hook
@@ -124,8 +133,8 @@ class _StepRecorder:
     So several optimizers share a step, and it ends only when the updates have been gathered.
     """
 
-    def __init__(self, rank: Witness, jitter: Jitter | None, probes: bool) -> None:
-        self._rank, self._jitter = rank, jitter
+    def __init__(self, rank: Witness, jitter: Jitter | None, probes: bool, course: Course) -> None:
+        self._rank, self._jitter, self._course = rank, jitter, course
         self._probe = DrawProbe(rank) if probes else None
         self._has_stepped = False  # since a GradScaler last asked
         self._noise = numpy.random.default_rng(0)
@@ -206,6 +215,9 @@ class _StepRecorder:
             is_busy = calls_so_far() > call.calls_before and not any(map(_is_global, call.tensors))
             for tensor, step in call.tensors.items():
                 step.stepped, step.communicates = as_array(tensor), is_busy
+                if (weights := self._course.get((self._number, self._keys[tensor]))) is not None:
+                    with unobserved():
+                        _local(tensor).data.copy_(torch.from_numpy(weights))
             self._tensors |= call.tensors
 
     def _note_batch(self, module: nn.Module, inputs: list[Any], results: list[Tensor]) -> None:
@@ -316,7 +328,7 @@ class _StepRecorder:
         for tensor in filter(self._keys.__contains__, dict.fromkeys([*self._tensors, *used])):
             step = self._tensors.setdefault(tensor, TensorStep())
             step.settled = as_array(tensor)
-            if step.settled is None or numpy.array_equal(step.settled, step.stepped):  # type: ignore[arg-type]
+            if (self._number, self._keys[tensor]) in self._course or _is_as_stepped(step):
                 step.settled = step.stepped
         passes = self._trained
         norms = (m for m, _ in passes.modules if isinstance(m, _BATCH_NORMS) and m.training)
@@ -359,6 +371,12 @@ class _StepRecorder:
         noise = torch.from_numpy(numpy.asarray(self._noise.uniform(-1, 1, tensor.shape)))
         with contextlib.suppress(RuntimeError):  # an expanded tensor cannot be written to
             tensor.data.copy_(tensor.double() * (1 + size * noise))
+
+
+def _is_as_stepped(step: TensorStep) -> bool:
+    if step.settled is None or step.stepped is None:
+        return step.settled is None
+    return numpy.array_equal(step.settled, step.stepped, equal_nan=True)
 
 
 def _parameters(visits: _Visits) -> list[Tensor]:

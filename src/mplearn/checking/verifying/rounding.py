@@ -2,16 +2,19 @@
 
 A fixed tolerance cannot: errors grow from step to step, Adam magnifies them, and a ReLU or a router
 near a tie turns one bit into a large change. A disturbance, or else its opposite, tips such a tie.
+
+Adam can also move one weight far, if its gradient is near 0, and a disturbance may miss that weight.
+So one more run starts each step from the ranks' own weights, which the step before it has accepted.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from mplearn.checking.judging.ownership import Claim
-from mplearn.checking.verifying.recording import Jitter
 from mplearn.checking.verifying.records import RunRecords, TensorHistory
 
 _FLOAT32 = torch.finfo(torch.float32).eps
@@ -22,9 +25,9 @@ Reading = Callable[[TensorHistory], Tensor]
 
 class Rounding:
     def __init__(
-        self, reference: RunRecords, epsilon: float, rerun: Callable[[Jitter], RunRecords]
+        self, reference: RunRecords, epsilon: float, reruns: Callable[[float], Iterable[RunRecords]]
     ) -> None:
-        self._reference, self._rerun = reference, rerun
+        self._reference, self._reruns = reference, reruns
         self._epsilon = max(epsilon, _FLOAT32)
         self.is_coarse = self._epsilon > _FLOAT32
         self.tolerance = (
@@ -43,14 +46,14 @@ class Rounding:
 
     def _noise(self, whole: TensorHistory, read: Reading) -> float:
         gaps = [float((read(twin) - read(whole)).norm()) for twin in self._twins.get(whole, ())]
-        return _MARGIN * max(gaps, default=0.0)
+        return _MARGIN * max(filter(math.isfinite, gaps), default=0.0)
 
     @cached_property
     def _twins(self) -> dict[TensorHistory, list[TensorHistory]]:
         size = self._epsilon if self.is_coarse else 16 * self._epsilon
         twins: dict[TensorHistory, list[TensorHistory]] = {}
-        for jitter in (Jitter(size), Jitter(-size)):
-            for whole, twin in zip(self._reference.histories, self._rerun(jitter).histories):
+        for rerun in self._reruns(size):
+            for whole, twin in zip(self._reference.histories, rerun.histories):
                 if twin.start.shape == whole.start.shape:
                     twins.setdefault(whole, []).append(twin)
         return twins

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mplearn.checking.verifying.circumstances import LOWER_LOSS_SCALE
 from mplearn.checking.verifying.judge import RunJudge
 from mplearn.checking.verifying.pairing import Pairing
-from mplearn.checking.verifying.recording import StepRecording
+from mplearn.checking.verifying.recording import Jitter, StepRecording
 from mplearn.checking.verifying.records import Enough, RunRecords, StepTaken
 from mplearn.checking.verifying.rounding import Rounding
 from mplearn.checking.verifying.verdict import StepFinding, not_comparable
@@ -72,12 +72,16 @@ def judge_of(
 
     if obstacle := _obstacle(reference, run):
         return obstacle
-    rounding = Rounding(
-        reference,
-        max(reference.epsilon, run.epsilon),
-        lambda jitter: on_one_rank(StepRecording(steps, jitter)).records,
-    )
-    return RunJudge(Pairing(reference, run, rounding.tolerance), rounding, probed)
+
+    def reruns(size: float) -> Iterator[RunRecords]:
+        for jitter in Jitter(size), Jitter(-size):
+            yield on_one_rank(StepRecording(steps, jitter)).records
+        if not rounding.is_coarse and (course := pairing.course()):
+            yield on_one_rank(StepRecording(steps, course=course)).records
+
+    rounding = Rounding(reference, max(reference.epsilon, run.epsilon), reruns)
+    pairing = Pairing(reference, run, rounding.tolerance)
+    return RunJudge(pairing, rounding, probed)
 
 
 def _obstacle(reference: RunRecords, run: RunRecords) -> StepFinding | None:

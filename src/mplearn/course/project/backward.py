@@ -50,10 +50,12 @@ def _where_to_look(lead: StepFinding, wrong: set[str], launch: Launch, is_loss_r
             "The forward pass is right up to the last norm, but the printed loss is not. Check the LM "
             "head, the loss, and that the labels are sharded as the tokens are."
         )
+    if launch.pp > 1 and not launch.is_tied and lead.parameter == "lm_head.weight":
+        return "The loss is right. This LM head is not tied, so check that no other stage adds to it."
     rules = {
         "The forward pass and the loss are right, and this is backward's first wrong gradient.": True,
         "A stage must pair each gradient that arrives with its oldest microbatch.": launch.pp > 1,
-        "f's backward must sum over the TP ranks, and g's must not.": launch.tp > 1,
+        "The backward of Megatron's f must sum over the TP ranks, and that of g must not.": launch.tp > 1,
         "A gradient must be summed once over the ranks that used its weight on other tokens.": (
             launch.dp * launch.cp > 1 or launch.sequence_parallel
         ),

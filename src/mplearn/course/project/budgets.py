@@ -129,7 +129,8 @@ class Allowances:
             ):
                 yield Spent(part, [held[part] for held in readings.held], limit, "")
         tokens = [max(by_norm.values(), default=0) for by_norm in readings.tokens]
-        yield Spent("tokens per step", tokens, self.tokens, "{:.0f}")
+        if any(tokens):  # they are counted at norms that are modules
+            yield Spent("tokens per step", tokens, self.tokens, "{:.0f}")
         if not self.is_native:
             sent = [sum(event.sent_bytes for event in events) for events in readings.calls]
             yield Spent("sent per step", sent, self.sent, "")
@@ -148,8 +149,8 @@ class Allowances:
         if not (over := [rank for rank, each in enumerate(spent.by_rank) if each > spent.limit]):
             return None
         rank = max(over, key=spent.by_rank.__getitem__)
-        said = f"{spent.text(spent.by_rank[rank])} (budget {spent.text(spent.limit)})"
-        said += f", on rank {rank}." if len(spent.by_rank) > 1 else "."
+        where = f" on rank {rank}" * (len(spent.by_rank) > 1)
+        said = f"too much: {spent.text(spent.by_rank[rank])}{where} (budget {spent.text(spent.limit)})."
         return (
             self._explain(spent.name, readings.calls[rank])
             ._replace(evidence=said)
@@ -214,7 +215,8 @@ class Allowances:
             calls[line] += 1
         lines = [
             f"  {format_bytes(size)} in {calls[line]} × {line}"
-            for line, size in (+sizes).most_common(_SHOWN_LINES)
+            for line, size in sizes.most_common(_SHOWN_LINES)
+            if size > sizes.total() / 100
         ]
         advice = "\n".join(["In one step, these send the most:", *lines])
         stream = self.stream / launch.microbatches
@@ -232,7 +234,11 @@ class Allowances:
         if launch.tp > 1 and len(summed) >= 5 * self.layers * launch.microbatches:
             said = (
                 f"Backward sums {count(len(summed), 'activation gradient')}. q, k and v read one input, "
-                "and so do gate and up. So one f in front of each group is enough (lesson 05)."
+                "and so do gate and up. So each block needs only one all-reduce, at its input (lesson 05)."
             )
             return Explanation("all_reduce_per_branch", "", f"{said} {advice}", kind)
+        heads = self.workload.config.num_attention_heads
+        if launch.cp == launch.ranks and any(e.kind == "send" and heads in e.shape for e in events):
+            said = f"What goes round the ring has all {heads} query heads. Send only the KV heads."
+            return Explanation("kv_heads_repeated_before_ring", "", f"{said} {advice}", kind)
         return Explanation(UNKNOWN, "", advice, kind)

@@ -88,6 +88,15 @@ class ResidualStream:
         positions = missing.any(0).nonzero().flatten().tolist()
         where = f" at positions {format_numbers(positions)}" * (len(positions) < self._launch.seq)
         said = f"its output is wrong{where}, in the first step's forward pass."
+        if not rows.isfinite().all():
+            said = said.replace("wrong", "NaN or infinite")
+            if self._launch.cp > 1 and _block_after(before).endswith("self_attn"):
+                advice = (
+                    "The mask hides all the keys of some blocks from a query. Their softmax is 0/0, and "
+                    "their LSE is −inf. Skip such a block, or give it an output of 0 (lesson 11)."
+                )
+                return Explanation("softmax_of_no_keys", said, advice)
+            return Explanation(UNKNOWN, said, "Look for a `torch.empty` that is never filled.")
         if before is None:
             advice = (
                 "Each token must be in exactly one rank's shard, whose first id is the sum of the earlier "
@@ -118,7 +127,10 @@ def _block_after(norm: str | None) -> str:
 
 
 def _are_among(wanted: Tensor, rows: Tensor) -> Tensor:
-    flat, rows = wanted.flatten(0, -2).double(), rows.flatten(0, -2).double().nan_to_num(1e9)
+    flat, rows = (
+        wanted.flatten(0, -2).double(),
+        rows.flatten(0, -2).double().nan_to_num(1e9, 1e9, 1e9),
+    )
     distances = torch.cdist(flat, rows).amin(1)
     return (distances <= 1e-4 * flat.norm(dim=1) + 1e-6).view(wanted.shape[:-1])
 

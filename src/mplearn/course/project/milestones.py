@@ -43,7 +43,7 @@ class Launch:
     @property
     def label(self) -> str:
         where = f" on {self.nodes} nodes" * (self.nodes > 1) + " without GPUs" * (not self.gpus)
-        flags = " ".join([*self.layout_flags, *["--clip"] * self.clips])
+        flags = " ".join([*self.layout_flags, *["--clip C"] * self.clips])
         return count(self.ranks, "rank") + where + f" with {flags}" * bool(flags)
 
 
@@ -83,8 +83,8 @@ _MILESTONES = (
         (
             Launch(3, is_metered=True, tp=3, sequence_parallel=True),
             Launch(2, nodes=2, tp=2, sequence_parallel=True, layers=1, is_tied=False),
-            Launch(3, is_metered=True, cp=3, seq=36),
-            Launch(2, nodes=2, cp=2, layers=1, is_tied=False),
+            Launch(3, is_metered=True, cp=3, seq=30),
+            Launch(2, nodes=2, cp=2, seq=20, layers=1, is_tied=False),
             Launch(2, gpus=False, tp=2, sequence_parallel=True, layers=1),
             Launch(2, gpus=False, cp=2, layers=1),
         )
@@ -94,7 +94,17 @@ _MILESTONES = (
             Launch(2, clips=True, layers=1),
             Launch(3, microbatches=2, zero=True, clips=True, batch=6),
             Launch(4, gpus=False, tp=2, pp=2, microbatches=2, clips=True),
-            Launch(16, nodes=2, tp=2, pp=2, cp=2, sequence_parallel=True, zero=True, clips=True),
+            Launch(
+                16,
+                nodes=2,
+                tp=2,
+                pp=2,
+                cp=2,
+                sequence_parallel=True,
+                zero=True,
+                clips=True,
+                batch=2, seq=40,
+            ),
         )
     ),
     Milestone(
@@ -106,7 +116,10 @@ _MILESTONES = (
         ),
     ),
     Milestone(
-        (),
+        (
+            Launch(2, gpus=False, tp=2, layers=1),
+            Launch(2, gpus=False, pp=2, microbatches=2, is_tied=False),
+        ),
         relay=(
             Launch(8, nodes=2, tp=2, pp=2, microbatches=2, clips=True),
             Launch(2, gpus=False, pp=2, microbatches=2, clips=True),

@@ -49,8 +49,8 @@ def wrong_resume(workload: Workload, saved: int, last: int, printed: Printed) ->
         "It is the first step after the checkpoint, so the weights or the data are wrong. Each rank "
         "needs its own shard of the whole tensor, and a layer must keep its number on any stage."
         if step == saved + 1
-        else "The first loss after the checkpoint is right, so the weights and the data are. Look at "
-        "Adam's two moments, which are sharded as their weights are, and at its count of steps."
+        else "The first loss after the checkpoint is right, so the model's weights and the data are. "
+        "Look at the optimizer: its moments, its count of steps, and any copy of the weights."
     )
     advice += " Check too that this layout trains correctly without `--resume`."
     return Explanation(UNKNOWN, said, advice, _KIND).at("the resumed run")
@@ -82,6 +82,18 @@ def _suspects(
     advice = "The model has its first weights again. Copy the checkpoint's into its parameters."
     for keys in everything, ():
         yield Explanation("checkpoint_not_loaded", "", advice), losing(keys, weights=True)
+
+    before, start = workload.train(steps[:saved])[1].state_dict(), workload.model().state_dict()
+
+    def from_the_start(step: int, model: Any, optimizer: Any) -> None:
+        for name, parameter in model.named_parameters() if step == saved + 2 else ():
+            parameter.data += start[name] - before[name]
+
+    advice = (
+        "The model has the checkpoint's weights, but the optimizer updates a copy that still has the "
+        "first ones. Load ZeRO's shard of the weights too (lesson 12)."
+    )
+    yield Explanation("stale_master_weights", "", advice), workload.train(steps, from_the_start)[0]
     advice = "The data starts again from the first batch. Pass `get_batch` the step's true number."
     batches = [*steps[:saved], *steps[: last - saved]]
     yield Explanation("data_position_ignored", "", advice), workload.train(batches)[0]

@@ -17,19 +17,20 @@ from mplearn.course.project import losses
 from mplearn.course.project.backward import wrong_backward
 from mplearn.course.project.budgets import Allowances, Spent
 from mplearn.course.project.clipping import wrong_clipping
+from mplearn.course.project.failures import explained_failure
 from mplearn.course.project.forward import ResidualStream
 from mplearn.course.project.gauges import Gauges
-from mplearn.course.project.methods import unused_gpus, wrong_methods
+from mplearn.course.project.methods import ignored_flags, unused_gpus, wrong_apis
 from mplearn.course.project.milestones import RESUMED_STEPS, STEPS, Launch
 from mplearn.course.project.resuming import wrong_resume
 from mplearn.course.project.sources import REFERENCE, solution_folder
 from mplearn.course.project.workload import Workload
-from mplearn.errors import DeadlockError, MismatchError, RankError
 from mplearn.launch.result import Run
 from mplearn.wording import count
 
 _MOST_STEPS = 10  # after which a script that ignores `--steps` is stopped
 _SYMPTOMS = ("replica_drift", "same_batch")  # hazards for which a wrong step has a nearer cause
+_ENDS = ("embed_tokens.weight", "lm_head.weight")
 _CARRIED_OVER = (
     "The step before it is right. So look at what one step leaves for the next: gradients, buffers, "
     "queues, and copies of the weights."
@@ -75,12 +76,14 @@ class Trial:
         try:
             records, run, output = self._record(STEPS, flags, measure=launch.is_metered)
         except FAILURES as error:
-            return self._case([_failure(error)])
+            return self._case(
+                [explained_failure(error, self.launch, self.is_native and "--resume" in flags)]
+            )
         expected = on_one_rank(StepRecording(_MOST_STEPS), measure=launch.is_metered)
         judge = judge_of(records, expected.records, on_one_rank, _MOST_STEPS)
         readings, printed = self._gauges.readings, losses.printed_losses(output)
         wrong_steps = [judge] if isinstance(judge, StepFinding) else judge.findings()
-        findings = [*self._broken_rules(run)]
+        findings = [*self._broken_rules(run, flags)]
         if wrong_steps:
             pairing = None if isinstance(judge, StepFinding) else judge.pairing
             findings.append(self._explained(wrong_steps, pairing, printed))
@@ -92,6 +95,7 @@ class Trial:
         one_device = expected.run.usage[0] if expected.run and expected.run.usage else None
         costs = [*self._allowances.spending(run, readings, one_device)]
         findings += filter(None, (self._allowances.finding(each, readings) for each in costs))
+        findings += ignored_flags(readings, launch, self._allowances.stream / launch.microbatches)
         right = losses.printed_losses(expected.output)
         if misprinted := losses.misprinted(right, printed, launch):
             findings.append(misprinted.at("printed losses"))
@@ -102,11 +106,13 @@ class Trial:
         try:
             _, run, output = self._record(saved + RESUMED_STEPS, flags)
         except FAILURES as error:
-            return self._case([_failure(error)])
+            return self._case(
+                [explained_failure(error, self.launch, self.is_native and "--resume" in flags)]
+            )
         printed = losses.printed_losses(output)
         wrong = wrong_resume(self.workload, saved, saved + RESUMED_STEPS, printed)
         hazards = [Finding.of_hazard(h) for h in (run.hazards if run else ()) if h.applies]
-        return self._case([*self._broken_rules(run), *filter(None, [wrong]), *hazards])
+        return self._case([*self._broken_rules(run, flags), *filter(None, [wrong]), *hazards])
 
     def _record(self, steps: int, flags: Sequence[object], **options: Any) -> RecordedRun:
         launch = self.launch
@@ -123,9 +129,11 @@ class Trial:
             **options,
         )
 
-    def _broken_rules(self, run: Run | None) -> Iterator[Finding]:
+    def _broken_rules(self, run: Run | None, flags: Sequence[object]) -> Iterator[Finding]:
         if run is not None:
-            yield from wrong_methods(run, self._gauges.readings, self.launch, self.is_native)
+            yield from wrong_apis(
+                run, self._gauges.readings, self.launch, self.is_native, bool(flags)
+            )
             hazards = (h for h in run.hazards if h.applies and h.kind not in _SYMPTOMS)
             yield from map(Finding.of_hazard, hazards)
 
@@ -136,6 +144,11 @@ class Trial:
         lead, workload, launch = found[0], self.workload, self.launch
         if lead.cause in _ADVICE or pairing is None or lead.step is None:
             return replace(lead, advice=_ADVICE.get(lead.cause, lead.advice))
+        if lead.cause == "missing_parameter" and lead.parameter in _ENDS and not launch.is_tied:
+            advice = (
+                "This model's LM head has a weight of its own. Tie it only if the config says so."
+            )
+            return replace(lead, advice=f"{lead.advice} {advice}")
         if not lead.tensor.endswith(".grad"):
             return _in_its_step(lead)
         if launch.clips and (explanation := wrong_clipping(workload, launch, pairing, lead.step)):
@@ -165,7 +178,8 @@ class Trial:
         config = self.workload.config
         premise = (
             f"The check's model has {count(config.num_hidden_layers, 'layer')}, a vocabulary of "
-            f"{config.vocab_size} and {tie} embeddings. This runs the same layout on the tiny model:\n"
+            f"{config.vocab_size} and {tie} embeddings. `Config` in model.py sets those of the tiny "
+            "model, and this runs it in the same layout:\n"
             f"  mplearn run -n {launch.ranks} {shlex.join(command)}"
         )
         rows = [(s.name, f"{s.text(max(s.by_rank))} (budget {s.text(s.limit)})") for s in costs]
@@ -174,16 +188,3 @@ class Trial:
 
 def _in_its_step(finding: StepFinding) -> Finding:
     return replace(finding, evidence=f"in step {finding.step}, {finding.evidence}")
-
-
-def _failure(error: DeadlockError | MismatchError | RankError) -> Finding:
-    finding = Finding.of_error(error)
-    if "must have the same mesh" not in " ".join(finding.advice.split()):
-        return finding
-    advice = (
-        "One operator got DTensors from two meshes. A weight that TP leaves alone, such as a norm's, is "
-        "on the DP mesh, and the others are on DP × TP. To clip, take one norm for each mesh, and add "
-        "their squares. Or put every weight on the TP mesh, as `Replicate()`."
-    )
-    brief = finding.advice.partition("\n\nSharding propagation")[0]
-    return replace(finding, advice=f"{brief}\n{advice}", cause="dtensors_on_different_meshes")
