@@ -12,6 +12,7 @@ from tests.support import ROOT
 
 MARKDOWN = MarkdownIt("commonmark").enable("table")
 PAGES = ["README.md", "docs/*.md", "notebooks/*.ipynb", "solutions/*.ipynb", "exercises/*.ipynb"]
+PAGES += ["*/project/*.md"]
 
 
 def texts(path):

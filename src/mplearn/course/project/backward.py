@@ -17,14 +17,14 @@ def wrong_backward(
     if is_partial_norm and launch.tp > 1 and launch.dp * launch.cp == 1:
         if launch.sequence_parallel and all("norm" in name for name in wrong):
             advice = (
-                "With SP, a norm sees only this rank's tokens. All-reduce the norms' gradients over the "
-                "TP ranks, once per step (lesson 10)."
+                "With SP, a norm sees only this rank's tokens. All-reduce the norms' gradients over "
+                "the TP ranks, once per step (lesson 10)."
             )
             return Explanation("replicated_gradient_not_summed", said, advice, kind)
         if not launch.sequence_parallel:
             advice = (
-                "The column-parallel linears after this norm give each rank only a partial sum of their "
-                "input's gradient. f is missing, between the norm and them (lessons 03 and 04)."
+                "The column-parallel linears after this norm give each rank only a partial sum of "
+                "their input's gradient. Megatron's f is missing after the norm (lessons 03 and 04)."
             )
             return Explanation("input_gradient_not_summed", said, advice, kind)
     if lead.cause != UNKNOWN:
@@ -51,11 +51,14 @@ def _where_to_look(lead: StepFinding, wrong: set[str], launch: Launch, is_loss_r
             "head, the loss, and that the labels are sharded as the tokens are."
         )
     if launch.pp > 1 and not launch.is_tied and lead.parameter == "lm_head.weight":
-        return "The loss is right. This LM head is not tied, so check that no other stage adds to it."
+        return (
+            "The loss is right. This LM head is not tied, so check that no other stage adds to it."
+        )
     rules = {
         "The forward pass and the loss are right, and this is backward's first wrong gradient.": True,
         "A stage must pair each gradient that arrives with its oldest microbatch.": launch.pp > 1,
-        "The backward of Megatron's f must sum over the TP ranks, and that of g must not.": launch.tp > 1,
+        "The backward of Megatron's f must sum over the TP ranks, and that of g must not.": launch.tp
+        > 1,
         "A gradient must be summed once over the ranks that used its weight on other tokens.": (
             launch.dp * launch.cp > 1 or launch.sequence_parallel
         ),

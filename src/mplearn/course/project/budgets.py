@@ -161,9 +161,9 @@ class Allowances:
         launch, memory = self.launch, "too_much_memory"
         if name == "parameters":
             advice = (
-                "A rank holds more weights on its GPU than its share. Shard every matrix, the embedding "
-                "and the LM head too, and delete the other stages' layers. A slice is a view that keeps "
-                "the whole tensor alive, so `.clone()` it, and keep no reference to the whole model."
+                "A rank holds more weights on its GPU than its share. Shard every matrix, the "
+                "embedding and the LM head too, and delete the other stages' layers. A slice is a view "
+                "that keeps the whole tensor alive, so `.clone()` it. Keep no whole model on the GPU."
             )
             advice += " Call `fully_shard` on the DP axis of the mesh." * self.is_native
             return Explanation("holds_more_than_its_shard", "", advice, memory)
@@ -233,8 +233,9 @@ class Allowances:
             return Explanation("needless_all_gather", "", f"{said} (lesson 06). {advice}", kind)
         if launch.tp > 1 and len(summed) >= 5 * self.layers * launch.microbatches:
             said = (
-                f"Backward sums {count(len(summed), 'activation gradient')}. q, k and v read one input, "
-                "and so do gate and up. So each block needs only one all-reduce, at its input (lesson 05)."
+                f"Backward sums {count(len(summed), 'activation gradient')}. q, k and v read one "
+                "input, and so do gate and up. So each block needs only one all-reduce, at its input "
+                "(lesson 05)."
             )
             return Explanation("all_reduce_per_branch", "", f"{said} {advice}", kind)
         heads = self.workload.config.num_attention_heads

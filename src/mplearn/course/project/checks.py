@@ -30,12 +30,12 @@ def check_milestone(exercise_id: str, folder: Path, seed: int, stall: float | No
     survey = Survey.of_script(str(script), False, [str(script.parent)])
     if survey.mentions("mplearn"):
         advice = "The trainer must run without it. Copy what you need from your own answers."
-        finding = Explanation("calls_finished_code", "imports mplearn.", advice, "off_limits")
-        report = Report(exercise_id, [Case("reading the script", [finding.at(script.name)])])
+        borrows = Explanation("calls_finished_code", "imports mplearn.", advice, "off_limits")
+        report = Report(exercise_id, [Case("reading the script", [borrows.at(script.name)])])
         return Result(exercise_id, "failed", report)
     if survey.is_readable and not (survey.mentions("distributed") or survey.reason):
-        reason = f"{script.name} does not use torch.distributed yet."
-        return Result(exercise_id, "not_started", reason=reason)
+        said = f"{script.name} does not use torch.distributed yet."
+        return Result(exercise_id, "not_started", reason=said)
     with tempfile.TemporaryDirectory(prefix="mplearn-") as scratch, contextlib.chdir(script.parent):
         report = until_failure(exercise_id, _cases(milestone, script, Path(scratch), seed, stall))
     if report.passed:

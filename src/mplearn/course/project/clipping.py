@@ -39,7 +39,7 @@ def wrong_clipping(
     )
     kind = "scaled_gradient"
     if max(by_rank) > 1.001 * min(by_rank):
-        said = f"the ranks scale them by different factors, from {min(by_rank):.3f} to {max(by_rank):.3f}."
+        said = f"the ranks scale them by factors from {min(by_rank):.3f} to {max(by_rank):.3f}."
         advice = (
             "They clip by different norms. Add up the squares over every axis that shards the "
             f"gradient: TP, PP, and under ZeRO or FSDP also DP. {_ONCE}"
@@ -85,5 +85,5 @@ def _suspects(squares: dict[str, float], launch: Launch) -> Iterator[tuple[Expla
     advice = "That is the sum of the squares. The norm is its square root."
     yield Explanation("clip_squared_norm", "", advice), total**2
     for n in {t, launch.pp, launch.dp, launch.ranks} - {1}:
-        advice = f"The squares are divided by {n}, as for replicas, but they are those of different shards."
+        advice = f"The squares are divided by {n}, but they belong to different shards."
         yield Explanation("clip_mean_of_squares", "", f"{advice} {_ONCE}"), total / n

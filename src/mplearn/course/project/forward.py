@@ -92,15 +92,15 @@ class ResidualStream:
             said = said.replace("wrong", "NaN or infinite")
             if self._launch.cp > 1 and _block_after(before).endswith("self_attn"):
                 advice = (
-                    "The mask hides all the keys of some blocks from a query. Their softmax is 0/0, and "
-                    "their LSE is −inf. Skip such a block, or give it an output of 0 (lesson 11)."
+                    "The mask can hide all of a block's keys from a query. Its softmax is then 0/0, "
+                    "and its LSE is −inf. Skip such a block, or give it an output of 0 (lesson 11)."
                 )
                 return Explanation("softmax_of_no_keys", said, advice)
             return Explanation(UNKNOWN, said, "Look for a `torch.empty` that is never filled.")
         if before is None:
             advice = (
-                "Each token must be in exactly one rank's shard, whose first id is the sum of the earlier "
-                "shards' sizes. And the ranks of one TP group must all read the same tokens."
+                "Each token must be in exactly one rank's shard, whose first id is the sum of the "
+                "earlier shards' sizes. And the ranks of one TP group must all read the same tokens."
             )
             return Explanation(UNKNOWN, said, advice if self._launch.tp > 1 else "Check its input.")
         for explanation, versions in self._suspects(before):

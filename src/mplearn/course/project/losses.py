@@ -23,6 +23,8 @@ _LINE = re.compile(
     r"(?i)\bstep\W*(\d+)\b.*?\bloss[\s:=]*(?:tensor\()?(-?\d+\.?\d*(?:e-?\d+)?|nan|inf)"
 )
 _TOLERANCE = 1e-3
+# Adam moves a weight whose gradient is near 0 by ±lr, and rounding decides which. Later losses show it.
+AFTER_A_STEP = 0.02
 _GLOBAL_COUNT = (
     "Sum each part's losses, and divide by the number of targets in the whole global batch. Then add "
     "the gradients up (lessons 03 and 08)."
@@ -47,9 +49,9 @@ def misprinted(expected: Printed, printed: Printed, launch: Launch) -> Explanati
     for step, (loss,) in expected.items():
         if step not in printed:
             said = f"step {step}'s is not printed."
-            advice = f"After each step, one rank must print a line such as `step {step} loss {loss:.4f}`."
+            advice = f"After each step, print a line such as `step {step} loss {loss:.4f}`."
             return Explanation("loss_not_printed", said, advice, "interface")
-        if not is_printed(loss, printed[step]):
+        if not is_printed(loss, printed[step], _TOLERANCE if step == 1 else AFTER_A_STEP):
             said = f"step {step}'s is {printed[step][0]:.4f}, and {loss:.4f} on one device."
             if math.isnan(printed[step][0]) and launch.has_empty_row:
                 return Explanation("mean_of_no_tokens", said, _NO_TARGET)
@@ -97,7 +99,9 @@ def _cross_entropy_suspects(
         )
     advice = "A token whose label is −100 has no target in any shard, but its log Σ exp is counted."
     ignored = Explanation("ignored_tokens_in_loss", "", advice)
-    for otherwise, divisor in itertools.product((0, logits.amax(1)), (counts.sum(), len(counts))):
+    for otherwise, divisor in itertools.product(
+        (0 * lse, logits.amax(1)), (counts.sum(), len(counts))
+    ):
         yield ignored, (lse - target.where(counts, otherwise)).sum() / divisor
     for shards in logits.tensor_split(t, 1), logits.chunk(t, 1):
         owner = torch.cat([torch.full([shard.size(1)], r) for r, shard in enumerate(shards)])
@@ -127,19 +131,21 @@ def wrong_weighting(workload: Workload, launch: Launch, pairing: Pairing) -> Exp
     weights = _token_weights(workload, pairing)
     if weights is None:
         return None
+    tokens = launch.batch * launch.seq
     share = weights * len(weights)  # 1 on one device
     if share.max() - share.min() < 0.01 * share.max():
-        if not math.isclose(1 / weights.mean(), launch.batch * launch.seq, rel_tol=1e-3):
+        if not math.isclose(1 / weights.mean(), tokens, rel_tol=1e-3):
             return None
-        said = f"it is divided by all {launch.batch * launch.seq} tokens, but {len(weights)} have a target."
+        said = f"it is divided by all {tokens} tokens, but {len(weights)} have a target."
         return Explanation("padding_in_token_count", said, _GLOBAL_COUNT, "wrong_gradient")
-    said = f"a token counts from {share.min().abs():.2f} to {share.max():.2f} times as much as on one device."
+    least, most = share.min().abs(), share.max()
+    said = f"a token counts from {least:.2f} to {most:.2f} times as much as on one device."
     if share.min() < 0.01 * share.max():
         if launch.microbatches == 1:
             return None
         advice = (
             f"{int((share < 0.01 * share.max()).sum())} of the {len(share)} targets add nothing to the "
-            "gradient. Each microbatch needs its backward pass, and `zero_grad` belongs before the first."
+            "gradient. Each microbatch needs a backward pass, and `zero_grad` goes before the first."
         )
         return Explanation("accumulated_gradient_lost", said, advice, "wrong_gradient")
     # In a mean of means, the tokens of each part have the same total weight.
@@ -152,7 +158,7 @@ def wrong_weighting(workload: Workload, launch: Launch, pairing: Pairing) -> Exp
     parts = "microbatch" if in_microbatches else "rank"
     advice = (
         f"Each {parts} takes the mean over its own targets, and the means are "
-        f"{'added' if is_sum else 'averaged'}. But they have different numbers of targets. {_GLOBAL_COUNT}"
+        f"{'added' if is_sum else 'averaged'}. But their counts differ. {_GLOBAL_COUNT}"
     )
     if in_microbatches:
         cause = "sum_of_microbatch_means" if is_sum else "mean_of_microbatch_means"

@@ -103,7 +103,8 @@ _MILESTONES = (
                 sequence_parallel=True,
                 zero=True,
                 clips=True,
-                batch=2, seq=40,
+                batch=2,
+                seq=40,
             ),
         )
     ),

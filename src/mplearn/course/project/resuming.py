@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from mplearn.checking.report import UNKNOWN, Explanation, Finding
-from mplearn.course.project.losses import Printed, is_printed
+from mplearn.course.project.losses import AFTER_A_STEP, Printed, is_printed
 from mplearn.course.project.workload import Workload
 from mplearn.wording import format_list
 
@@ -25,8 +25,12 @@ def wrong_resume(workload: Workload, saved: int, last: int, printed: Printed) ->
     steps = range(1, last + 1)
     right, _ = workload.train(steps)
 
-    def fits(losses: list[float]) -> bool:
-        return all(is_printed(losses[step - 1], printed.get(step, [])) for step in steps[saved:])
+    def misfits(losses: list[float]) -> list[int]:
+        return [
+            s
+            for s in steps[saved:]
+            if not is_printed(losses[s - 1], printed.get(s, []), AFTER_A_STEP)
+        ]
 
     if printed and (first := min(printed)) != saved + 1:
         said = f"it begins with step {first}, but the checkpoint was saved after step {saved}."
@@ -37,13 +41,12 @@ def wrong_resume(workload: Workload, saved: int, last: int, printed: Printed) ->
             return Explanation("checkpoint_not_loaded", said, advice, _KIND).at("the resumed run")
         advice = "Save the step's number with the weights, and go on with the next one."
         return Explanation("wrong_resume_step", said, advice, _KIND).at("the resumed run")
-    if fits(right):
+    if not (step := next(iter(misfits(right)), None)):
         return None
-    step = next(s for s in steps[saved:] if not is_printed(right[s - 1], printed.get(s, [])))
     found = f"{printed[step][0]:.4f}" if step in printed else "not printed"
     said = f"step {step}'s loss is {found}, and {right[step - 1]:.4f} on one device."
     for explanation, losses in _suspects(workload, saved, last):
-        if fits(losses):
+        if not misfits(losses):
             return explanation._replace(evidence=said, kind=_KIND).at("the resumed run")
     advice = (
         "It is the first step after the checkpoint, so the weights or the data are wrong. Each rank "
@@ -80,8 +83,8 @@ def _suspects(
     )
     yield Explanation("optimizer_step_count_reset", "", advice), losing(("step",))
     advice = "The model has its first weights again. Copy the checkpoint's into its parameters."
-    for keys in everything, ():
-        yield Explanation("checkpoint_not_loaded", "", advice), losing(keys, weights=True)
+    for lost in everything, ():
+        yield Explanation("checkpoint_not_loaded", "", advice), losing(lost, weights=True)
 
     before, start = workload.train(steps[:saved])[1].state_dict(), workload.model().state_dict()
 
@@ -139,8 +142,12 @@ def _wrong_tensor(
     if stored.shape != weight.shape:
         advice = "Join the TP shards along the dimension that was cut, and remove any padding."
         return Explanation("wrong_shape", "of the wrong shape", advice)
-    slack = 0.05 * (weight - start).norm()  # Adam magnifies the rounding of a tiny gradient
-    if (stored - weight).norm() <= slack:
+    # Adam magnifies the rounding of a gradient near 0, so the worst two elements do not count.
+    slack = 0.05 * (weight - start).norm()
+    if (
+        stored.isfinite().all()
+        and (stored - weight).abs().flatten().sort().values[:-2].norm() <= slack
+    ):
         return None
     if (stored - start).norm() <= slack:
         advice = "Export the parameters that were trained, and not the model as it was loaded."
