@@ -13,9 +13,9 @@ import torch
 
 from mplearn import launch
 from mplearn.course.project.losses import printed_losses
-from mplearn.course.project.milestones import STEPS, Launch
+from mplearn.course.project.milestones import STEPS, LaunchPlan
 from mplearn.course.project.sources import SCRIPT, solution_folder
-from mplearn.course.project.workload import Workload
+from mplearn.course.project.workload import TinyWorkload
 from mplearn.selftest.ranks import Expectation
 
 # The trainer takes the GPU with the number LOCAL_RANK if it sees any, and knows no other way.
@@ -48,14 +48,14 @@ def run_solution(script: str, ranks: int, flags: list[Any], backend: str, second
 
 
 def trainer(
-    layout: Launch, backend: str, seconds: float, script: str = SCRIPT
+    layout: LaunchPlan, backend: str, seconds: float, script: str = SCRIPT
 ) -> Iterator[Expectation]:
     try:
         importlib.import_module("safetensors")
     except ImportError:
         raise SkipTest("it needs safetensors") from None
     with tempfile.TemporaryDirectory(prefix="mplearn-") as folder:
-        workload = Workload(layout, 0, Path(folder))
+        workload = TinyWorkload(layout, 0, Path(folder))
         flags = [*workload.flags(STEPS), *layout.layout_flags]
         printed = printed_losses(run_solution(script, layout.ranks, flags, backend, seconds))
     found = torch.tensor([loss for losses in printed.values() for loss in losses])

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mplearn.course.project.milestones import Launch
+from mplearn.course.project.milestones import LaunchPlan
 from mplearn.course.project.sources import NATIVE_SCRIPT
 from mplearn.errors import UsageError
 from mplearn.selftest import claims, launchers, library, project, pytorch
@@ -21,7 +21,7 @@ def _llama(**options: Any) -> partial[Any]:
     return partial(library.training, library.LLAMA, **options)
 
 
-def _project(name: str, layout: Launch, **options: Any) -> SelfTest:
+def _project(name: str, layout: LaunchPlan, **options: Any) -> SelfTest:
     function = partial(project.trainer, layout, **options)
     return SelfTest(f"the project: {name}", layout.ranks, function, launches=True)
 
@@ -63,9 +63,13 @@ TESTS = [
     SelfTest("TP × PP", 4, _gpt(tp=2, pp=2, sequence_parallel=True)),
     SelfTest("DP × CP", 4, _llama(dp=2, cp=2, zero=2)),
     SelfTest("torch's FSDP2 × TP", 4, partial(pytorch.on_a_mesh, dp=2, tp=2)),
-    _project("TP × PP", Launch(4, tp=2, pp=2, microbatches=2, sequence_parallel=True, clips=True)),
-    _project("CP, ZeRO-1", Launch(2, cp=2, zero=True, clips=True)),
-    _project("PyTorch's APIs", Launch(4, pp=2, microbatches=2, clips=True), script=NATIVE_SCRIPT),
+    _project(
+        "TP × PP", LaunchPlan(4, tp=2, pp=2, microbatches=2, sequence_parallel=True, clips=True)
+    ),
+    _project("CP, ZeRO-1", LaunchPlan(2, cp=2, zero=True, clips=True)),
+    _project(
+        "PyTorch's APIs", LaunchPlan(4, pp=2, microbatches=2, clips=True), script=NATIVE_SCRIPT
+    ),
     SelfTest("an exercise's check", 2, launchers.exercise_check, launches=True),
     SelfTest("claim: a large send is not buffered", 2, launchers.unbuffered_send, launches=True),
 ]

@@ -45,8 +45,9 @@ def test_every_derived_folder_is_clean_code_that_gives_nothing_away(tmp_path):
             (4, b"RingAtt"),
         ):
             assert (word in code) == (number >= first)
-    lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F,E3", "--preview"]
-    assert subprocess.run([*lint, "--no-cache", tmp_path]).returncode == 0
+    lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", tmp_path]
+    for rules in ["--select=F"], ["--select=E3", "--preview"]:  # names, and blank lines
+        assert subprocess.run([*lint, *rules]).returncode == 0
 
 
 def test_each_milestone_has_three_hints_and_a_lesson_that_sends_the_learner_there(capsys):
@@ -127,7 +128,7 @@ def test_check_prints_only_json_and_records_progress(course, cli):
         ("exercises/project --milestone 8", "from 1 to 7"),
         ("exercises/00_welcome.ipynb --milestone 1", "is for the project"),
         ("project_3", "--milestone 3"),
-        ("exercises", "has no train.py"),
+        ("exercises", "with no train.py"),
     ],
 )
 def test_a_bad_argument_is_refused(arguments, said, course):

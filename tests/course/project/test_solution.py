@@ -9,16 +9,16 @@ import torch
 import torch.nn.functional as F
 
 from mplearn.course.project.losses import printed_losses
-from mplearn.course.project.milestones import Launch
+from mplearn.course.project.milestones import LaunchPlan
 from mplearn.course.project.resuming import wrong_export
 from mplearn.course.project.sources import solution_folder
-from mplearn.course.project.workload import Workload, given
+from mplearn.course.project.workload import TinyWorkload, given
 from mplearn.selftest.project import run_solution
 
 pytest.importorskip("safetensors")
 
 full = pytest.mark.full
-ALL_AXES = Launch(
+ALL_AXES = LaunchPlan(
     8, tp=2, pp=2, cp=2, microbatches=2, sequence_parallel=True, zero=True, clips=True
 )
 
@@ -31,20 +31,20 @@ def losses_of(output):
 @pytest.mark.parametrize(
     ("script", "first", "then"),
     [
-        pytest.param("train.py", Launch(4, tp=2, cp=2, sequence_parallel=True, zero=True, clips=True), Launch(2, pp=2, microbatches=2)),
-        pytest.param("train.py", Launch(3, cp=3, layers=3, is_tied=False), Launch(3, tp=3), marks=full),
-        pytest.param("train.py", Launch(3, zero=True, batch=6, layers=11), Launch(3, pp=3, microbatches=3), marks=full),
-        pytest.param("train.py", ALL_AXES, Launch(1), marks=full),
-        pytest.param("train_native.py", Launch(4, tp=2, pp=2, microbatches=2, clips=True), Launch(2), marks=full),
-        pytest.param("train_native.py", Launch(3, tp=3), Launch(4, pp=2, microbatches=2), marks=full),
+        pytest.param("train.py", LaunchPlan(4, tp=2, cp=2, sequence_parallel=True, zero=True, clips=True), LaunchPlan(2, pp=2, microbatches=2)),
+        pytest.param("train.py", LaunchPlan(3, cp=3, layers=3, is_tied=False), LaunchPlan(3, tp=3), marks=full),
+        pytest.param("train.py", LaunchPlan(3, zero=True, batch=6, layers=11), LaunchPlan(3, pp=3, microbatches=3), marks=full),
+        pytest.param("train.py", ALL_AXES, LaunchPlan(1), marks=full),
+        pytest.param("train_native.py", LaunchPlan(4, tp=2, pp=2, microbatches=2, clips=True), LaunchPlan(2), marks=full),
+        pytest.param("train_native.py", LaunchPlan(3, tp=3), LaunchPlan(4, pp=2, microbatches=2), marks=full),
     ],
     ids=lambda value: getattr(value, "label", value),
 )  # fmt: skip
 def test_it_trains_as_one_device_does_across_a_change_of_layout(
-    script, first, then, on_backend, tmp_path
+    script, first, then, on_backend, warm, tmp_path
 ):
     backend = on_backend(max(first.ranks, then.ranks))["backend"]
-    workload, checkpoint = Workload(first, 1, tmp_path), tmp_path / "checkpoint"
+    workload, checkpoint = TinyWorkload(first, 1, tmp_path), tmp_path / "checkpoint"
     export = ["--export", tmp_path / "export"] * (script == "train.py")
     flags = [*workload.flags(3), *first.layout_flags, "--save", checkpoint]
     output = run_solution(script, first.ranks, flags, backend, 300)

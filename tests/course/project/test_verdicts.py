@@ -7,10 +7,10 @@ import pytest
 
 import mplearn
 from mplearn.course.project.checks import check_milestone
-from mplearn.course.project.milestones import Launch
+from mplearn.course.project.milestones import LaunchPlan
 from mplearn.course.project.sources import files_after
-from mplearn.course.project.trials import Trial
-from mplearn.course.project.workload import Workload
+from mplearn.course.project.trials import ScriptTrial
+from mplearn.course.project.workload import TinyWorkload
 
 NUMBERS = range(1, 8)
 
@@ -43,17 +43,18 @@ def test_a_trainer_of_another_design_passes(number, other_design):
 @pytest.mark.parametrize(
     ("seed", "launch"),
     [
-        (0, Launch(3, cp=3, seq=36, gpus=False)),
-        (118, Launch(3, gpus=False, zero=True, clips=True, batch=6)),
+        (0, LaunchPlan(3, cp=3, seq=36, gpus=False)),
+        (118, LaunchPlan(3, gpus=False, zero=True, clips=True, batch=6)),
     ],
 )
 def test_adam_may_magnify_the_rounding_of_a_gradient_near_zero(
     seed, launch, other_design, tmp_path
 ):
-    workload = Workload(launch, seed, tmp_path / "files")
+    workload = TinyWorkload(launch, seed, tmp_path / "files")
     with contextlib.chdir(other_design):
         assert (
-            Trial(other_design / "train.py", workload, launch, False, 120).verified().findings == []
+            ScriptTrial(other_design / "train.py", workload, launch, False, 120).verified().findings
+            == []
         )
 
 

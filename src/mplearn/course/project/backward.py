@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from mplearn.checking.report import UNKNOWN, Explanation
 from mplearn.checking.verifying.verdict import StepFinding
-from mplearn.course.project.milestones import Launch
+from mplearn.course.project.milestones import LaunchPlan
 
 
 def wrong_backward(
-    found: Sequence[StepFinding], launch: Launch, is_loss_right: bool
+    found: Sequence[StepFinding], launch: LaunchPlan, is_loss_right: bool
 ) -> Explanation | None:
     """`found` has every wrong gradient, in the order of backward. None keeps `verify`'s words."""
     lead, wrong = found[0], {finding.parameter or "" for finding in found}
@@ -32,7 +32,9 @@ def wrong_backward(
     return Explanation(UNKNOWN, said, _where_to_look(lead, wrong, launch, is_loss_right), kind)
 
 
-def _where_to_look(lead: StepFinding, wrong: set[str], launch: Launch, is_loss_right: bool) -> str:
+def _where_to_look(
+    lead: StepFinding, wrong: set[str], launch: LaunchPlan, is_loss_right: bool
+) -> str:
     layer = (lead.parameter or "").rpartition("self_attn.")[0]
     if launch.cp > 1 and layer and f"{layer}self_attn.o_proj.weight" not in wrong:
         advice = "The forward pass is right, and so is backward down to this attention's output. "

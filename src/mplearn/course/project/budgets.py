@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from mplearn.checking.report import UNKNOWN, Explanation, Finding
 from mplearn.course.project.gauges import Readings
-from mplearn.course.project.milestones import STEPS, Launch
-from mplearn.course.project.workload import Workload
+from mplearn.course.project.milestones import STEPS, LaunchPlan
+from mplearn.course.project.workload import TinyWorkload
 from mplearn.launch.result import Run
 from mplearn.performance import Hardware, Link, Usage
 from mplearn.tracing import Event
@@ -48,8 +48,8 @@ class Spent(NamedTuple):
 class Allowances:
     """The formulas of the brief, for the rank with the largest share."""
 
-    workload: Workload
-    launch: Launch
+    workload: TinyWorkload
+    launch: LaunchPlan
     is_native: bool
 
     def __post_init__(self) -> None:

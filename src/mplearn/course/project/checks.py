@@ -11,11 +11,11 @@ from pathlib import Path
 
 from mplearn.checking.comparing import until_failure
 from mplearn.checking.report import Case, Explanation, Report
-from mplearn.course.project.milestones import MILESTONE_PLANS, RESUMED_STEPS, STEPS, Milestone
+from mplearn.course.project.milestones import MILESTONE_PLANS, RESUMED_STEPS, STEPS, MilestonePlan
 from mplearn.course.project.resuming import wrong_export
 from mplearn.course.project.sources import NATIVE_SCRIPT, SCRIPT
-from mplearn.course.project.trials import Trial
-from mplearn.course.project.workload import Workload
+from mplearn.course.project.trials import ScriptTrial
+from mplearn.course.project.workload import TinyWorkload
 from mplearn.course.results import Result
 from mplearn.launch.survey import Survey
 
@@ -60,16 +60,16 @@ def _not_written(report: Report, script: Path) -> str | None:
 
 
 def _cases(
-    milestone: Milestone, script: Path, scratch: Path, seed: int, stall: float | None
+    milestone: MilestonePlan, script: Path, scratch: Path, seed: int, stall: float | None
 ) -> Iterator[Case]:
     for number, launch in enumerate(milestone.launches):
-        workload = Workload(launch, seed, scratch / str(number))
-        yield Trial(script, workload, launch, milestone.is_native, stall).verified()
+        workload = TinyWorkload(launch, seed, scratch / str(number))
+        yield ScriptTrial(script, workload, launch, milestone.is_native, stall).verified()
     if not milestone.relay:
         return
-    workload, checkpoint = Workload(milestone.relay[0], seed, scratch), scratch / "checkpoint"
+    workload, checkpoint = TinyWorkload(milestone.relay[0], seed, scratch), scratch / "checkpoint"
     for number, launch in enumerate(milestone.relay):
-        trial = Trial(script, workload, launch, milestone.is_native, stall)
+        trial = ScriptTrial(script, workload, launch, milestone.is_native, stall)
         last, export = STEPS + number * RESUMED_STEPS, scratch / f"export{number}"
         is_last = launch is milestone.relay[-1]
         flags = ["--save", checkpoint] * (not is_last) + ["--export", export] * (

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 
 from mplearn.checking.report import UNKNOWN, Explanation
 from mplearn.checking.verifying.pairing import Pairing
-from mplearn.course.project.milestones import Launch
-from mplearn.course.project.workload import Workload
+from mplearn.course.project.milestones import LaunchPlan
+from mplearn.course.project.workload import TinyWorkload
 
 _ONCE = "Every element of the gradient must count exactly once in the norm (lessons 06 and 13)."
 _CLOSE = 2e-5
 
 
 def wrong_clipping(
-    workload: Workload, launch: Launch, pairing: Pairing, step: int
+    workload: TinyWorkload, launch: LaunchPlan, pairing: Pairing, step: int
 ) -> Explanation | None:
     _, model = workload.train(range(1, step))
     model.zero_grad()
@@ -63,7 +63,7 @@ def wrong_clipping(
     )
 
 
-def _suspects(squares: dict[str, float], launch: Launch) -> Iterator[tuple[Explanation, float]]:
+def _suspects(squares: dict[str, float], launch: LaunchPlan) -> Iterator[tuple[Explanation, float]]:
     """Each with the square of the norm that it would give."""
     total, t = sum(squares.values()), launch.tp
     norms = sum(square for name, square in squares.items() if "norm" in name)

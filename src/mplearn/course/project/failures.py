@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from mplearn.checking.report import Finding
-from mplearn.course.project.milestones import Launch
+from mplearn.course.project.milestones import LaunchPlan
 from mplearn.errors import DeadlockError, MismatchError, RankError
 
 
 def explained_failure(
-    error: DeadlockError | MismatchError | RankError, launch: Launch, loads_with_dcp: bool
+    error: DeadlockError | MismatchError | RankError, launch: LaunchPlan, loads_with_dcp: bool
 ) -> Finding:
     finding = Finding.of_error(error)
     said = finding.advice.partition("\n\nSharding propagation")[0]  # pages of DTensor's internals

@@ -18,9 +18,10 @@ def project_at(place: object, backend: str = "sim") -> Path:
         raise UsageError('A milestone\'s answer is a folder, as in check("project_1", "project").')
     folder = Path(place).parent if Path(place).is_file() else Path(place)
     if not (folder / SCRIPT).is_file():
+        what = f"a folder with no {SCRIPT}" if folder.is_dir() else "not there"
         raise UsageError(
-            f"{folder} has no {SCRIPT}. Name a notebook or the project's folder, exercises/{PROJECT}. "
-            f"If you lack that, run `mplearn reset {PROJECT}`."
+            f"{folder} is {what}. Name a notebook, or exercises/{PROJECT}. If you lack that folder, "
+            f"run `mplearn reset {PROJECT}`."
         )
     if backend != "sim":
         raise UsageError(

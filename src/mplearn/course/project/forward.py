@@ -17,15 +17,15 @@ from torch import Tensor, nn
 
 from mplearn.checking.report import UNKNOWN, Explanation
 from mplearn.course.project.gauges import Readings
-from mplearn.course.project.milestones import Launch
-from mplearn.course.project.workload import IGNORED, Workload
+from mplearn.course.project.milestones import LaunchPlan
+from mplearn.course.project.workload import IGNORED, TinyWorkload
 from mplearn.wording import format_numbers
 
 Suspect = tuple[Explanation, list[Tensor]]  # each token's row would be in one of these
 
 
 class ResidualStream:
-    def __init__(self, workload: Workload, launch: Launch, readings: Readings) -> None:
+    def __init__(self, workload: TinyWorkload, launch: LaunchPlan, readings: Readings) -> None:
         self._launch, self._model = launch, workload.model()
         tokens, labels = workload.batch(1)
         self._counts = labels != IGNORED
@@ -159,7 +159,7 @@ def _tensor_parallel_suspects(
     yield Explanation("sum_instead_of_mean", "", advice), [x + block(*inputs) * t]
 
 
-def _context_parallel_suspects(launch: Launch) -> Iterator[tuple[Explanation, Tensor, Any]]:
+def _context_parallel_suspects(launch: LaunchPlan) -> Iterator[tuple[Explanation, Tensor, Any]]:
     """Each with the positions that RoPE gets, and a core attention."""
     true, c = torch.arange(launch.seq), launch.cp
     chunks = true.chunk(2 * c)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from mplearn.checking.report import Explanation
 from mplearn.checking.verifying.pairing import Pairing
-from mplearn.course.project.milestones import Launch
-from mplearn.course.project.workload import IGNORED, Workload
+from mplearn.course.project.milestones import LaunchPlan
+from mplearn.course.project.workload import IGNORED, TinyWorkload
 
 Printed = dict[int, list[float]]  # by step
 
@@ -44,7 +44,7 @@ def is_printed(loss: float, printed: Sequence[float], tolerance: float = _TOLERA
     return any(abs(each - loss) <= tolerance for each in printed)
 
 
-def misprinted(expected: Printed, printed: Printed, launch: Launch) -> Explanation | None:
+def misprinted(expected: Printed, printed: Printed, launch: LaunchPlan) -> Explanation | None:
     """For a run whose weights are right."""
     for step, (loss,) in expected.items():
         if step not in printed:
@@ -65,7 +65,9 @@ def misprinted(expected: Printed, printed: Printed, launch: Launch) -> Explanati
 
 
 @torch.no_grad()
-def wrong_cross_entropy(workload: Workload, launch: Launch, printed: Printed) -> Explanation | None:
+def wrong_cross_entropy(
+    workload: TinyWorkload, launch: LaunchPlan, printed: Printed
+) -> Explanation | None:
     tokens, labels = workload.batch(1)
     logits, labels = workload.model()(tokens).flatten(0, 1), labels.flatten()
     right = float(F.cross_entropy(logits, labels))
@@ -126,7 +128,9 @@ def _cross_entropy_suspects(
             yield Explanation("target_logit_not_summed", "", advice), (lse - each)[counts].mean()
 
 
-def wrong_weighting(workload: Workload, launch: Launch, pairing: Pairing) -> Explanation | None:
+def wrong_weighting(
+    workload: TinyWorkload, launch: LaunchPlan, pairing: Pairing
+) -> Explanation | None:
     """The tokens' weights in the loss, as the first step's gradient shows them."""
     weights = _token_weights(workload, pairing)
     if weights is None:
@@ -167,7 +171,7 @@ def wrong_weighting(workload: Workload, launch: Launch, pairing: Pairing) -> Exp
     return Explanation(cause, said, advice, "wrong_gradient")
 
 
-def _token_weights(workload: Workload, pairing: Pairing) -> Tensor | None:
+def _token_weights(workload: TinyWorkload, pairing: Pairing) -> Tensor | None:
     """The last `down_proj`'s gradient is Σ weight · ∇y ⊗ x over the tokens. Solve for the weights."""
     model, (tokens, labels) = workload.model().double(), workload.batch(1)
     name = f"layers.{len(model.layers) - 1}.mlp.down_proj"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mplearn.checking.report import Explanation, Finding
 from mplearn.course.project.gauges import Readings
-from mplearn.course.project.milestones import Launch
+from mplearn.course.project.milestones import LaunchPlan
 from mplearn.launch.result import Run
 from mplearn.tracing import Event
 from mplearn.wording import count
@@ -15,7 +15,7 @@ _BY_ROLE = {"ddp": "DDP", "fsdp": _FSDP, "redistribute": _DTENSOR, "pipeline": _
 
 
 def wrong_apis(
-    run: Run, readings: Readings, launch: Launch, is_native: bool, saves: bool
+    run: Run, readings: Readings, launch: LaunchPlan, is_native: bool, saves: bool
 ) -> Iterator[Finding]:
     used = {api: event for events in run.trace for event in events if (api := _api_of(event))}
     if is_native:
@@ -38,7 +38,7 @@ def wrong_apis(
         yield Explanation("calls_finished_code", said, advice, "off_limits").at("method")
 
 
-def ignored_flags(readings: Readings, launch: Launch, stream: float) -> Iterator[Finding]:
+def ignored_flags(readings: Readings, launch: LaunchPlan, stream: float) -> Iterator[Finding]:
     """`stream` is the bytes of one microbatch's [tokens, hidden], before SP shards it."""
     sends = max(sum(event.kind == "send" for event in events) for events in readings.calls)
     if launch.pp > 1 and sends < launch.microbatches:

@@ -9,7 +9,7 @@ RESUMED_STEPS = 2
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchPlan:
     ranks: int
     _: KW_ONLY
     nodes: int = 1
@@ -48,53 +48,53 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Milestone:
-    launches: tuple[Launch, ...]
+class MilestonePlan:
+    launches: tuple[LaunchPlan, ...]
     # One training run, in several launches: each resumes from the one before it.
-    relay: tuple[Launch, ...] = ()
+    relay: tuple[LaunchPlan, ...] = ()
     is_native: bool = False  # it is written with PyTorch's own APIs
 
 
 _MILESTONES = (
-    Milestone(
+    MilestonePlan(
         (
-            Launch(3, is_metered=True, batch=6),
-            Launch(4, nodes=2, has_empty_row=True, is_tied=False),
-            Launch(2, gpus=False, layers=1),
-            Launch(1, layers=1),
+            LaunchPlan(3, is_metered=True, batch=6),
+            LaunchPlan(4, nodes=2, has_empty_row=True, is_tied=False),
+            LaunchPlan(2, gpus=False, layers=1),
+            LaunchPlan(1, layers=1),
         )
     ),
-    Milestone(
+    MilestonePlan(
         (
-            Launch(3, is_metered=True, tp=3),
-            Launch(2, nodes=2, tp=2, vocab=1001, layers=1, is_tied=False),
-            Launch(2, gpus=False, tp=2, layers=1),
+            LaunchPlan(3, is_metered=True, tp=3),
+            LaunchPlan(2, nodes=2, tp=2, vocab=1001, layers=1, is_tied=False),
+            LaunchPlan(2, gpus=False, tp=2, layers=1),
         )
     ),
-    Milestone(
+    MilestonePlan(
         (
-            Launch(3, is_metered=True, pp=3, microbatches=6, batch=6, layers=3, is_tied=False),
-            Launch(4, nodes=2, pp=4, microbatches=2, layers=5),
-            Launch(2, gpus=False, pp=2, microbatches=11, batch=11, has_empty_row=True),
-            Launch(1, microbatches=2, layers=1),
+            LaunchPlan(3, is_metered=True, pp=3, microbatches=6, batch=6, layers=3, is_tied=False),
+            LaunchPlan(4, nodes=2, pp=4, microbatches=2, layers=5),
+            LaunchPlan(2, gpus=False, pp=2, microbatches=11, batch=11, has_empty_row=True),
+            LaunchPlan(1, microbatches=2, layers=1),
         )
     ),
-    Milestone(
+    MilestonePlan(
         (
-            Launch(3, is_metered=True, tp=3, sequence_parallel=True),
-            Launch(2, nodes=2, tp=2, sequence_parallel=True, layers=1, is_tied=False),
-            Launch(3, is_metered=True, cp=3, seq=30),
-            Launch(2, nodes=2, cp=2, seq=20, layers=1, is_tied=False),
-            Launch(2, gpus=False, tp=2, sequence_parallel=True, layers=1),
-            Launch(2, gpus=False, cp=2, layers=1),
+            LaunchPlan(3, is_metered=True, tp=3, sequence_parallel=True),
+            LaunchPlan(2, nodes=2, tp=2, sequence_parallel=True, layers=1, is_tied=False),
+            LaunchPlan(3, is_metered=True, cp=3, seq=30),
+            LaunchPlan(2, nodes=2, cp=2, seq=20, layers=1, is_tied=False),
+            LaunchPlan(2, gpus=False, tp=2, sequence_parallel=True, layers=1),
+            LaunchPlan(2, gpus=False, cp=2, layers=1),
         )
     ),
-    Milestone(
+    MilestonePlan(
         (
-            Launch(2, clips=True, layers=1),
-            Launch(3, microbatches=2, zero=True, clips=True, batch=6),
-            Launch(4, gpus=False, tp=2, pp=2, microbatches=2, clips=True),
-            Launch(
+            LaunchPlan(2, clips=True, layers=1),
+            LaunchPlan(3, microbatches=2, zero=True, clips=True, batch=6),
+            LaunchPlan(4, gpus=False, tp=2, pp=2, microbatches=2, clips=True),
+            LaunchPlan(
                 16,
                 nodes=2,
                 tp=2,
@@ -108,22 +108,22 @@ _MILESTONES = (
             ),
         )
     ),
-    Milestone(
+    MilestonePlan(
         (),
         relay=(
-            Launch(8, nodes=2, tp=2, pp=2, zero=True, layers=3),
-            Launch(3, tp=3),
-            Launch(6, gpus=False, pp=3, zero=True),
+            LaunchPlan(8, nodes=2, tp=2, pp=2, zero=True, layers=3),
+            LaunchPlan(3, tp=3),
+            LaunchPlan(6, gpus=False, pp=3, zero=True),
         ),
     ),
-    Milestone(
+    MilestonePlan(
         (
-            Launch(2, gpus=False, tp=2, layers=1),
-            Launch(2, gpus=False, pp=2, microbatches=2, is_tied=False),
+            LaunchPlan(2, gpus=False, tp=2, layers=1),
+            LaunchPlan(2, gpus=False, pp=2, microbatches=2, is_tied=False),
         ),
         relay=(
-            Launch(8, nodes=2, tp=2, pp=2, microbatches=2, clips=True),
-            Launch(2, gpus=False, pp=2, microbatches=2, clips=True),
+            LaunchPlan(8, nodes=2, tp=2, pp=2, microbatches=2, clips=True),
+            LaunchPlan(2, gpus=False, pp=2, microbatches=2, clips=True),
         ),
         is_native=True,
     ),

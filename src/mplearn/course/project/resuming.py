@@ -14,14 +14,14 @@ from safetensors.torch import load_file
 
 from mplearn.checking.report import UNKNOWN, Explanation, Finding
 from mplearn.course.project.losses import AFTER_A_STEP, Printed, is_printed
-from mplearn.course.project.workload import Workload
+from mplearn.course.project.workload import TinyWorkload
 from mplearn.wording import format_list
 
 _SHOWN_NAMES = 3
 _KIND = "wrong_checkpoint"
 
 
-def wrong_resume(workload: Workload, saved: int, last: int, printed: Printed) -> Finding | None:
+def wrong_resume(workload: TinyWorkload, saved: int, last: int, printed: Printed) -> Finding | None:
     steps = range(1, last + 1)
     right, _ = workload.train(steps)
 
@@ -60,7 +60,7 @@ def wrong_resume(workload: Workload, saved: int, last: int, printed: Printed) ->
 
 
 def _suspects(
-    workload: Workload, saved: int, last: int
+    workload: TinyWorkload, saved: int, last: int
 ) -> Iterator[tuple[Explanation, list[float]]]:
     steps = range(1, last + 1)
 
@@ -102,7 +102,7 @@ def _suspects(
     yield Explanation("data_position_ignored", "", advice), workload.train(batches)[0]
 
 
-def wrong_export(workload: Workload, last: int, folder: Path) -> Finding | None:
+def wrong_export(workload: TinyWorkload, last: int, folder: Path) -> Finding | None:
     try:
         config = json.loads((folder / "config.json").read_bytes())
         files = sorted(folder.glob("*.safetensors")) or [folder / "model.safetensors"]

@@ -21,10 +21,10 @@ from mplearn.course.project.failures import explained_failure
 from mplearn.course.project.forward import ResidualStream
 from mplearn.course.project.gauges import Gauges
 from mplearn.course.project.methods import ignored_flags, unused_gpus, wrong_apis
-from mplearn.course.project.milestones import RESUMED_STEPS, STEPS, Launch
+from mplearn.course.project.milestones import RESUMED_STEPS, STEPS, LaunchPlan
 from mplearn.course.project.resuming import wrong_resume
 from mplearn.course.project.sources import REFERENCE, solution_folder
-from mplearn.course.project.workload import Workload
+from mplearn.course.project.workload import TinyWorkload
 from mplearn.launch.result import Run
 from mplearn.wording import count
 
@@ -48,10 +48,10 @@ _ADVICE = {
 
 
 @dataclass
-class Trial:
+class ScriptTrial:
     script: Path
-    workload: Workload
-    launch: Launch
+    workload: TinyWorkload
+    launch: LaunchPlan
     is_native: bool
     stall: float | None
 

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mplearn.course.project.milestones import STEPS, Launch
+from mplearn.course.project.milestones import STEPS, LaunchPlan
 from mplearn.course.project.sources import solution_folder
 
 IGNORED = -100
@@ -29,10 +29,10 @@ def given(name: str) -> Any:
     return SimpleNamespace(**runpy.run_path(str(solution_folder() / f"{name}.py")))
 
 
-class Workload:
+class TinyWorkload:
     """Its files are written in `folder`."""
 
-    def __init__(self, launch: Launch, seed: int, folder: Path) -> None:
+    def __init__(self, launch: LaunchPlan, seed: int, folder: Path) -> None:
         self.launch, self.folder = launch, folder
         self.config = given("model").Config(
             vocab_size=launch.vocab,
@@ -97,7 +97,7 @@ class Workload:
         return losses, model
 
 
-def _documents(launch: Launch, chance: random.Random) -> list[list[int]]:
+def _documents(launch: LaunchPlan, chance: random.Random) -> list[list[int]]:
     """Each step's rows have different numbers of targets."""
     targets = []
     for step in range(1, STEPS + 1):

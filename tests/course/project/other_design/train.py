@@ -22,7 +22,9 @@ def microbatches(x, topo, count):
 
 
 def main() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.basicConfig(
+        level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True
+    )
     args = parse_arguments()
     topo = Topology(args)
     whole = load_model(args.model)

@@ -70,7 +70,7 @@ def parallelize(model, mesh):
 
 
 def main() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    logging.basicConfig(level=logging.INFO, format="%(message)s", force=True)
     args, device = parse_arguments(), start()
     shape = dist.get_world_size() // (args.tp * args.pp), args.pp, args.tp
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "pp", "tp"))
