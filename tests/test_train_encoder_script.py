@@ -26,6 +26,7 @@ def losses(output):
     return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
 
 
+@pytest.mark.full
 def test_it_learns_and_every_way_gives_the_same_losses(python, capsys):
     alone = python()
     assert alone.startswith("one process, with stages on ")

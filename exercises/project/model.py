@@ -120,6 +120,10 @@ def load_model(folder: Path | None) -> Llama:
     if folder is None:
         torch.manual_seed(0)
         return Llama(Config())
+    if not (folder / "config.json").is_file():
+        raise SystemExit(
+            f"{folder} has no config.json. prepare.py downloads a model into a folder."
+        )
     saved = json.loads((folder / "config.json").read_text())
     saved |= saved.get("rope_parameters") or saved.get("rope_scaling") or {}
     if saved["model_type"] != "llama" or saved.get("rope_type", "default") != "default":

@@ -5,6 +5,7 @@ The queries stay where they are, and the blocks of keys and values (KV) go round
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -60,7 +61,7 @@ class RingAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx, q: Tensor, kv: Tensor, group: ProcessGroup) -> Tensor:
+    def forward(ctx: Any, q: Tensor, kv: Tensor, group: ProcessGroup) -> Tensor:
         rank, n, block = group.rank(), group.size(), kv
         out = torch.zeros_like(q)
         lse = torch.full_like(q[..., :1], -torch.inf)  # log Σ exp(score), over the keys so far
@@ -82,7 +83,7 @@ class RingAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx, grad_out: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None]:
         (q, block, out, lse), group = ctx.saved_tensors, ctx.group
         rank, n = group.rank(), group.size()
         grad_q, grad_block = torch.zeros_like(q), torch.zeros_like(block)

@@ -8,6 +8,8 @@ The linears here save the gathered input for backward. Megatron saves only the s
 it again (lesson 10).
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -24,12 +26,12 @@ class GatherFromSequenceParallelRegion(torch.autograd.Function):
     """The new f. Every rank uses every token, so each gets only a partial sum of the gradient."""
 
     @staticmethod
-    def forward(ctx, x: Tensor, group: ProcessGroup) -> Tensor:
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
         return all_gather(x, SEQUENCE, group)
 
     @staticmethod
-    def backward(ctx, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return reduce_scatter(grad, SEQUENCE, ctx.group), None
 
 
@@ -37,12 +39,12 @@ class ReduceScatterToSequenceParallelRegion(torch.autograd.Function):
     """The new g. Each rank's partial sum covers every token, and so needs every token's gradient."""
 
     @staticmethod
-    def forward(ctx, x: Tensor, group: ProcessGroup) -> Tensor:
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
         return reduce_scatter(x, SEQUENCE, group)
 
     @staticmethod
-    def backward(ctx, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return all_gather(grad, SEQUENCE, ctx.group), None
 
 

@@ -9,6 +9,7 @@ needs no other rank. Only f and g communicate, and each is the other's backward 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,12 +34,12 @@ class CopyToTensorParallelRegion(torch.autograd.Function):
     """Megatron's f. Every rank uses x, so each gets only a partial sum of its gradient."""
 
     @staticmethod
-    def forward(ctx, x: Tensor, group: ProcessGroup) -> Tensor:
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
         return x
 
     @staticmethod
-    def backward(ctx, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return all_reduce(grad, ctx.group), None
 
 
@@ -46,11 +47,11 @@ class ReduceFromTensorParallelRegion(torch.autograd.Function):
     """Megatron's g. Every rank goes on with the same sum, so each gets its whole gradient."""
 
     @staticmethod
-    def forward(ctx, x: Tensor, group: ProcessGroup) -> Tensor:
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
         return all_reduce(x, group)
 
     @staticmethod
-    def backward(ctx, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
 

@@ -186,6 +186,7 @@ def test_a_mistake_between_submodules():
     assert report.findings[0].departure.module.startswith("1.")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize(
     "style", ["float32", "recomputed", "dtensor", "in place", "padded", "fsdp", "gpus"]

@@ -19,7 +19,7 @@ import pytest
 import mplearn
 from mplearn.cli import app
 from mplearn.course import examiner, handouts, notebooks
-from mplearn.course.catalogue import LESSON_OF
+from mplearn.course.catalogue import LESSON_OF, PART_OF
 from mplearn.course.exercises import EXERCISES
 from mplearn.course.grading import grader
 from mplearn.course.grading.folders import files_to_copy, student_folders
@@ -420,7 +420,8 @@ def test_the_documented_exercise_works(monkeypatch):
         exec(code, names := {"__name__": "__main__"})
         return names[name]
 
-    monkeypatch.setitem(LESSON_OF, "global_max", "00_welcome")
+    for table in LESSON_OF, PART_OF:
+        monkeypatch.setitem(table, "global_max", "00_welcome")
     monkeypatch.setitem(EXERCISES, "global_max", defined(definition, "GLOBAL_MAX"))
     stub = handouts.without_answers(solution).cells[-1].source
     assert mplearn.check("global_max", defined(cell, "global_max")).passed

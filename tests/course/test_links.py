@@ -1,5 +1,6 @@
 """Every link works on GitHub and in JupyterLab: in the checkout, and in a folder made by `init`."""
 
+import functools
 import re
 from urllib.parse import unquote, urlsplit
 
@@ -23,8 +24,11 @@ def texts(path):
     return [re.sub(r"\$\$[^$]*\$\$|\$[^$\n]*\$", "math", text) for text in prose]
 
 
+rendered = functools.cache(MARKDOWN.render)  # every test here reads the same pages
+
+
 def html_of(path):
-    return "".join(map(MARKDOWN.render, texts(path)))
+    return "".join(map(rendered, texts(path)))
 
 
 def anchors(path):

@@ -73,6 +73,7 @@ def test_a_prediction_at_gpt3s_width_is_its_arithmetic_and_its_shards():
     assert over.endswith("of one ideal: mlp ranks=1.") and "12 ranks lie on 2 nodes" in nodes
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("vocab", "hidden", "seq"),
     [(11, 8, 64), (11, 64, 2), (4001, 64, 16)],
