@@ -56,9 +56,8 @@ def forward_backward(
         if mesh.pp.rank() < args.pp - 1:  # milestone 3
             return y
         if args.tp > 1:  # milestone 2
-            return (
-                vocab_parallel_cross_entropy(y, labels, model.config.vocab_size, mesh.tp) / targets
-            )
+            vocab_size = model.config.vocab_size
+            return vocab_parallel_cross_entropy(y, labels, vocab_size, mesh.tp) / targets
         return F.cross_entropy(y.flatten(0, 1), labels.flatten(), reduction="sum") / targets
 
     if args.pp > 1 or args.microbatches > 1:  # milestone 3
