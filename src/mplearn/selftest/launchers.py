@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import SkipTest
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from mplearn import launch
 from mplearn.checking import compare
 from mplearn.errors import DeadlockError, RankError
 from mplearn.parallel import ParallelMLP
-from mplearn.selftest import library
+from mplearn.selftest import claims, library
 from mplearn.selftest.ranks import Expectation
 
 _HANG_SECONDS = 8.0
@@ -56,6 +57,14 @@ def exercise_check(backend: str, seconds: float) -> Iterator[Expectation]:
     mlp, x = nn.Sequential(nn.Linear(5, 11), nn.Tanh(), nn.Linear(11, 7)), torch.randn(6, 5)
     report = compare(mlp, ParallelMLP.from_sequential, x, [2], **_options(backend, seconds))
     yield Expectation("the findings", [each.message for each in report.findings], [])
+
+
+def refusals(backend: str, seconds: float) -> Iterator[Expectation]:
+    """With no trace, since mplearn itself would refuse one of these calls."""
+    if backend == "sim":
+        raise SkipTest("The simulator cannot test its own claims.")
+    run = launch.run(lambda: [*claims.refusals()], 2, **_options(backend, seconds), trace=False)
+    yield from run.results[0]
 
 
 def unbuffered_send(backend: str, seconds: float) -> Iterator[Expectation]:

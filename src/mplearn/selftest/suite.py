@@ -51,7 +51,7 @@ TESTS = [
     SelfTest("DP: ZeRO-1, bfloat16", 2, _gpt(dp=2, zero=1, dtype=torch.bfloat16)),
     SelfTest("claim: NCCL ignores tags", 2, claims.tags),
     SelfTest("claim: a batch has one handle", 2, claims.batch_handles),
-    SelfTest("claim: calls that NCCL refuses", 2, claims.refusals),
+    SelfTest("claim: calls that NCCL refuses", 2, launchers.refusals, launches=True),
     SelfTest("a script under torchrun", 2, launchers.torchrun_script, launches=True),
     SelfTest("the trace against the simulator's", 2, launchers.same_trace, launches=True),
     # One rank shows what works even if ranks cannot share a GPU, or cannot reach each other.
