@@ -28,7 +28,7 @@ def keep_stage(model: Llama, group: ProcessGroup) -> None:
     if stages > layers:
         raise SystemExit(f"{stages} stages are too many for {layers} layers.")
     for number in range(layers):
-        if number * stages // layers != stage:  # an earlier stage gets any extra layer
+        if number * stages // layers != stage:  # as evenly as possible
             del model.layers[str(number)]
     if stage > 0:
         model.embed_tokens = nn.Identity()

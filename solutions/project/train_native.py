@@ -2,7 +2,7 @@
 
     torchrun --standalone --nproc-per-node 8 train_native.py --tp 2 --pp 2 --microbatches 2
 
-The order is torchtitan's: cut the model into stages, apply TP, then FSDP, and make the optimizer last.
+The order matters: apply TP and keep this stage's layers, then apply FSDP, and make the optimizer last.
 """
 
 import argparse

@@ -153,10 +153,11 @@ def reset(
     path, backup = installing.reset(
         find_course(named.parent if named.exists() else Path(".")), lesson
     )
+    shown = "The project" if path.is_dir() else os.path.relpath(path)
     if named.name in list(MILESTONES)[1:]:
-        print(f"{os.path.relpath(path)} has the solution of the milestones before {named.name}.")
+        print(f"{shown} has the solution of the milestones before {named.name}.")
     else:
-        print(f"{os.path.relpath(path)} is restored, and its exercises count as not started.")
+        print(f"{shown} is restored, and its exercises count as not started.")
     if backup:
         print(f"Your version is now {os.path.relpath(backup)}.")
         if path.is_dir():

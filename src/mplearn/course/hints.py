@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from mplearn.course.catalogue import MILESTONES, check_id
+from mplearn.course.catalogue import MILESTONES, PROJECT, check_id
 from mplearn.course.project import sources
 from mplearn.errors import UsageError
 from mplearn.wording import paragraph
@@ -19,6 +19,8 @@ def hint(exercise_id: str) -> None:
 
 
 def show_hints(exercise_id: str, how_many: int) -> None:
+    if exercise_id == PROJECT:
+        raise UsageError(f"Name a milestone, from {PROJECT}_1 to {PROJECT}_{len(MILESTONES)}.")
     if check_id(exercise_id) in MILESTONES:
         hints = sources.hints(exercise_id)
     else:

@@ -11,7 +11,13 @@ from pathlib import Path
 
 from mplearn.checking.comparing import until_failure
 from mplearn.checking.report import Case, Explanation, Report
-from mplearn.course.project.milestones import MILESTONE_PLANS, RESUMED_STEPS, STEPS, MilestonePlan
+from mplearn.course.project.milestones import (
+    MILESTONE_PLANS,
+    RESUMED_STEPS,
+    STEPS,
+    LaunchPlan,
+    MilestonePlan,
+)
 from mplearn.course.project.resuming import wrong_export
 from mplearn.course.project.sources import NATIVE_SCRIPT, SCRIPT
 from mplearn.course.project.trials import ScriptTrial
@@ -62,26 +68,30 @@ def _not_written(report: Report, script: Path) -> str | None:
 def _cases(
     milestone: MilestonePlan, script: Path, scratch: Path, seed: int, stall: float | None
 ) -> Iterator[Case]:
+    def trial(workload: TinyWorkload, launch: LaunchPlan) -> ScriptTrial:
+        return ScriptTrial(script, workload, launch, milestone.is_native, stall)
+
     for number, launch in enumerate(milestone.launches):
-        workload = TinyWorkload(launch, seed, scratch / str(number))
-        yield ScriptTrial(script, workload, launch, milestone.is_native, stall).verified()
-    if not milestone.relay:
-        return
-    workload, checkpoint = TinyWorkload(milestone.relay[0], seed, scratch), scratch / "checkpoint"
-    for number, launch in enumerate(milestone.relay):
-        trial = ScriptTrial(script, workload, launch, milestone.is_native, stall)
-        last, export = STEPS + number * RESUMED_STEPS, scratch / f"export{number}"
-        is_last = launch is milestone.relay[-1]
-        flags = ["--save", checkpoint] * (not is_last) + ["--export", export] * (
-            not milestone.is_native
-        )
+        yield trial(TinyWorkload(launch, seed, scratch / str(number)), launch).verified()
+    for number, relay in enumerate(milestone.relays):
+        workload = TinyWorkload(relay[0], seed, scratch / f"relay{number}")
+        yield from _relay_cases([trial(workload, launch) for launch in relay])
+
+
+def _relay_cases(trials: list[ScriptTrial]) -> Iterator[Case]:
+    workload, exports = trials[0].workload, not trials[0].is_native
+    checkpoint = workload.folder / "checkpoint"
+    for number, trial in enumerate(trials):
+        last, export = STEPS + number * RESUMED_STEPS, workload.folder / f"export{number}"
+        flags = ["--save", checkpoint] * (trial is not trials[-1]) + ["--export", export] * exports
         if number == 0:
             case = trial.verified(*flags)
         else:
             case = trial.resumed(last - RESUMED_STEPS, "--resume", checkpoint, *flags)
-            premise = f"It resumes from what {milestone.relay[number - 1].label} saved."
+            premise = f"It resumes from what {trials[number - 1].launch.label} saved."
             premise += " That run had resumed from the same folder." * (number > 1)
+            premise += " The embeddings are untied." * (not workload.launch.is_tied)
             case = replace(case, premise=premise)
-        if not (case.findings or milestone.is_native):
+        if exports and not case.findings:
             case.findings.extend(filter(None, [wrong_export(workload, last, export)]))
         yield case

@@ -30,6 +30,7 @@ from mplearn.tracing.watches import CurrentWitness, Monitor, Sighting, Watch
 class OptimizerStepped(Sighting):
     optimizer: str  # its class
     held: dict[str, int]  # bytes on the GPU, of "parameters" and of "optimizer state"
+    counts: set[int]  # of steps, as Adam has them for its parameters
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Readings(Monitor):
     def __init__(self, world_size: int) -> None:
         self.held = [Counter[str]() for _ in range(world_size)]  # the most after any step
         self.optimizers: set[str] = set()
+        self.adam_steps: dict[int, set[int]] = {}  # by rank, after its last step
         self.norm_inputs: dict[bytes, list[Array]] = defaultdict(list)  # in step 1, by the weight
         # These are of step 3 alone, and so without the set-up and any checkpoint.
         self.calls: list[list[Event]] = [[] for _ in range(world_size)]
@@ -58,7 +60,8 @@ class Readings(Monitor):
         match sighting:
             case StepTaken(rank):
                 self._steps_ended[rank] += 1
-            case OptimizerStepped(rank, optimizer, held):
+            case OptimizerStepped(rank, optimizer, held, counts):
+                self.adam_steps[rank] = counts
                 self.held[rank] |= Counter(held)
                 self.optimizers.add(optimizer)
             case NormCalled(rank, weight, rows) if self._steps_ended[rank] == 1:
@@ -113,7 +116,10 @@ class Gauges(Watch):
             moments = _on_gpu([list(state.values()) for state in states if isinstance(state, dict)])
             name = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
             held = {"parameters": parameters, "optimizer state": moments}
-            rank.tell(OptimizerStepped(rank.number, name, held))
+            with unobserved():
+                own = (state for state in optimizer.state.values() if isinstance(state, dict))
+                counts = {int(state["step"]) for state in own if "step" in state}
+            rank.tell(OptimizerStepped(rank.number, name, held, counts))
 
         yield register_module_parameter_registration_hook(note)
         yield register_module_forward_pre_hook(before_forward)

@@ -102,7 +102,7 @@ def _cross_entropy_suspects(
     advice = "A token whose label is −100 has no target in any shard, but its log Σ exp is counted."
     ignored = Explanation("ignored_tokens_in_loss", "", advice)
     for otherwise, divisor in itertools.product(
-        (0 * lse, logits.amax(1)), (counts.sum(), len(counts))
+        (0 * lse, logits.amax(1)), (int(counts.sum()), len(counts))
     ):
         yield ignored, (lse - target.where(counts, otherwise)).sum() / divisor
     for shards in logits.tensor_split(t, 1), logits.chunk(t, 1):

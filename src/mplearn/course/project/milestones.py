@@ -25,6 +25,7 @@ class LaunchPlan:
     batch: int = 4
     seq: int = 24
     has_empty_row: bool = False  # in the first step, one sequence has no target
+    # The model. In a relay, the first launch's holds.
     layers: int = 2
     vocab: int = 101
     is_tied: bool = True
@@ -50,8 +51,8 @@ class LaunchPlan:
 @dataclass(frozen=True)
 class MilestonePlan:
     launches: tuple[LaunchPlan, ...]
-    # One training run, in several launches: each resumes from the one before it.
-    relay: tuple[LaunchPlan, ...] = ()
+    # Each is one training run in several launches, of which each resumes from the one before it.
+    relays: tuple[tuple[LaunchPlan, ...], ...] = ()
     is_native: bool = False  # it is written with PyTorch's own APIs
 
 
@@ -91,7 +92,7 @@ _MILESTONES = (
     ),
     MilestonePlan(
         (
-            LaunchPlan(2, clips=True, layers=1),
+            LaunchPlan(4, cp=2, clips=True, layers=1, is_tied=False),
             LaunchPlan(3, microbatches=2, zero=True, clips=True, batch=6),
             LaunchPlan(4, gpus=False, tp=2, pp=2, microbatches=2, clips=True),
             LaunchPlan(
@@ -110,20 +111,26 @@ _MILESTONES = (
     ),
     MilestonePlan(
         (),
-        relay=(
-            LaunchPlan(8, nodes=2, tp=2, pp=2, zero=True, layers=3),
-            LaunchPlan(3, tp=3),
-            LaunchPlan(6, gpus=False, pp=3, zero=True),
+        relays=(
+            (
+                LaunchPlan(8, nodes=2, tp=2, pp=2, zero=True, layers=3),
+                LaunchPlan(3, tp=3),
+                LaunchPlan(6, gpus=False, pp=3, zero=True),
+            ),
+            (LaunchPlan(4, cp=2, zero=True, layers=1, is_tied=False), LaunchPlan(2, tp=2)),
         ),
     ),
     MilestonePlan(
-        (
-            LaunchPlan(2, gpus=False, tp=2, layers=1),
-            LaunchPlan(2, gpus=False, pp=2, microbatches=2, is_tied=False),
-        ),
-        relay=(
-            LaunchPlan(8, nodes=2, tp=2, pp=2, microbatches=2, clips=True),
-            LaunchPlan(2, gpus=False, pp=2, microbatches=2, clips=True),
+        (LaunchPlan(2, gpus=False, tp=2, layers=1),),
+        relays=(
+            (
+                LaunchPlan(2, gpus=False, pp=2, microbatches=2, clips=True, is_tied=False),
+                LaunchPlan(2, gpus=False, pp=2, microbatches=2, clips=True),
+            ),
+            (
+                LaunchPlan(8, nodes=2, tp=2, pp=2, microbatches=2, clips=True),
+                LaunchPlan(2, gpus=False, pp=2, microbatches=2, clips=True),
+            ),
         ),
         is_native=True,
     ),

@@ -59,6 +59,15 @@ def wrong_resume(workload: TinyWorkload, saved: int, last: int, printed: Printed
     return Explanation(UNKNOWN, said, advice, _KIND).at("the resumed run")
 
 
+def wrong_step_count(counts: set[int], last: int) -> Finding | None:
+    """It may change the losses too little to show in them."""
+    if not (wrong := counts - {last}):
+        return None
+    said = f"after step {last}, Adam's own `step` is {min(wrong)}."
+    advice = "Its bias correction depends on that. Restore it to the number of the saved step."
+    return Explanation("wrong_optimizer_step_count", said, advice, _KIND).at("the resumed run")
+
+
 def _suspects(
     workload: TinyWorkload, saved: int, last: int
 ) -> Iterator[tuple[Explanation, list[float]]]:
@@ -81,7 +90,7 @@ def _suspects(
     advice = (
         "Adam's `step` starts again from 0. Its bias correction then makes the updates too large."
     )
-    yield Explanation("optimizer_step_count_reset", "", advice), losing(("step",))
+    yield Explanation("wrong_optimizer_step_count", "", advice), losing(("step",))
     advice = "The model has its first weights again. Copy the checkpoint's into its parameters."
     for lost in everything, ():
         yield Explanation("checkpoint_not_loaded", "", advice), losing(lost, weights=True)

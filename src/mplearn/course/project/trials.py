@@ -14,15 +14,15 @@ from mplearn.checking.verifying.recording import StepRecording
 from mplearn.checking.verifying.runs import FAILURES, RecordedRun, judge_of, record
 from mplearn.checking.verifying.verdict import StepFinding
 from mplearn.course.project import losses
+from mplearn.course.project.advice import explained_failure, in_the_projects_terms
 from mplearn.course.project.backward import wrong_backward
 from mplearn.course.project.budgets import Allowances, Spent
 from mplearn.course.project.clipping import wrong_clipping
-from mplearn.course.project.failures import explained_failure
 from mplearn.course.project.forward import ResidualStream
 from mplearn.course.project.gauges import Gauges
 from mplearn.course.project.methods import ignored_flags, unused_gpus, wrong_apis
 from mplearn.course.project.milestones import RESUMED_STEPS, STEPS, LaunchPlan
-from mplearn.course.project.resuming import wrong_resume
+from mplearn.course.project.resuming import wrong_resume, wrong_step_count
 from mplearn.course.project.sources import REFERENCE, solution_folder
 from mplearn.course.project.workload import TinyWorkload
 from mplearn.launch.result import Run
@@ -30,21 +30,6 @@ from mplearn.wording import count
 
 _MOST_STEPS = 10  # after which a script that ignores `--steps` is stopped
 _SYMPTOMS = ("replica_drift", "same_batch")  # hazards for which a wrong step has a nearer cause
-_ENDS = ("embed_tokens.weight", "lm_head.weight")
-_CARRIED_OVER = (
-    "The step before it is right. So look at what one step leaves for the next: gradients, buffers, "
-    "queues, and copies of the weights."
-)
-# `verify` does not know what the script is meant to do, and here we do.
-_ADVICE = {
-    "other_global_batch": "`--batch` is the global batch, which the DP ranks share among them.",
-    "weights_not_copied": "Load the whole model from `--model`, and take each rank's shard from that.",
-    "init_differs_on_replicas": "Every rank must load the model from `--model`.",
-    "other_samples": "Take each step's global batch from `get_batch`, and shard that.",
-    "other_step_count": "Every rank must take one optimizer step for each of `--steps`.",
-    "no_optimizer": "Update the weights with `torch.optim.AdamW`, whose steps the check reads.",
-    "dropout": "The model has no dropout, and must draw no random numbers.",
-}
 
 
 @dataclass
@@ -111,6 +96,9 @@ class ScriptTrial:
             )
         printed = losses.printed_losses(output)
         wrong = wrong_resume(self.workload, saved, saved + RESUMED_STEPS, printed)
+        if wrong is None or wrong.cause == UNKNOWN:
+            counts = set().union(*self._gauges.readings.adam_steps.values())
+            wrong = wrong_step_count(counts, saved + RESUMED_STEPS) or wrong
         hazards = [Finding.of_hazard(h) for h in (run.hazards if run else ()) if h.applies]
         return self._case([*self._broken_rules(run, flags), *filter(None, [wrong]), *hazards])
 
@@ -141,21 +129,14 @@ class ScriptTrial:
         self, found: Sequence[StepFinding], pairing: Pairing | None, printed: losses.Printed
     ) -> Finding:
         """The first wrong tensor, or an earlier cause that the given model lets us name."""
-        lead, workload, launch = found[0], self.workload, self.launch
-        if lead.cause in _ADVICE or pairing is None or lead.step is None:
-            return replace(lead, advice=_ADVICE.get(lead.cause, lead.advice))
-        if lead.cause == "missing_parameter" and lead.parameter in _ENDS and not launch.is_tied:
-            advice = (
-                "This model's LM head has a weight of its own. Tie it only if the config says so."
-            )
-            return replace(lead, advice=f"{lead.advice} {advice}")
-        if not lead.tensor.endswith(".grad"):
+        workload, launch = self.workload, self.launch
+        lead = in_the_projects_terms(found[0], launch)
+        if pairing is None or lead.step is None or not lead.tensor.endswith(".grad"):
             return _in_its_step(lead)
         if launch.clips and (explanation := wrong_clipping(workload, launch, pairing, lead.step)):
             return explanation.at(f"step {lead.step}'s gradients")
         if lead.step > 1:
-            advice = _CARRIED_OVER if lead.cause == UNKNOWN else lead.advice
-            return _in_its_step(replace(lead, advice=advice))
+            return _in_its_step(lead)
         stream = ResidualStream(workload, launch, self._gauges.readings)
         if stream.is_known and (difference := stream.first_difference()):
             return difference[1].at(difference[0])
@@ -187,4 +168,6 @@ class ScriptTrial:
 
 
 def _in_its_step(finding: StepFinding) -> Finding:
+    if finding.step is None:
+        return finding
     return replace(finding, evidence=f"in step {finding.step}, {finding.evidence}")
