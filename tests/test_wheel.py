@@ -37,3 +37,5 @@ def test_an_installed_course_runs_a_lesson_and_its_checks(source, tmp_path):
     shown = json.loads(run(mplearn, "progress", "--json", cwd=course))
     assert shown["exercises"][0]["status"] == "passed"
     assert run(mplearn, "lab", "--version", cwd=course).startswith("4.")
+    run(mplearn, "reset", "project_2", cwd=course)
+    assert "1 passed" in run(mplearn, "check", "exercises/project", "--milestone", "1", cwd=course)

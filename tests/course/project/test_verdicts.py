@@ -59,10 +59,11 @@ def test_adam_may_magnify_the_rounding_of_a_gradient_near_zero(
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("change", ["args.sequence_parallel = False", "args.cp = 1"])
+@pytest.mark.parametrize("change", ["sequence_parallel=False", "cp=1 if args.tp > 1 else args.cp"])
 def test_a_flag_that_is_ignored_shows_even_if_the_norms_are_no_modules(change, other_design):
     script, parse = other_design / "train.py", "    args = parse_arguments()\n"
-    script.write_text(script.read_text().replace(parse, f"{parse}    {change}\n"))
+    ignoring = f"{parse}    from dataclasses import replace\n    args = replace(args, {change})\n"
+    script.write_text(script.read_text().replace(parse, ignoring))
     assert check(5, other_design).report.findings[0].cause == "sequence_not_sharded"
 
 

@@ -76,12 +76,21 @@ def judge_of(
     def reruns(size: float) -> Iterator[RunRecords]:
         for jitter in Jitter(size), Jitter(-size):
             yield on_one_rank(StepRecording(steps, jitter)).records
-        if not rounding.is_coarse and (course := pairing.course()):
-            yield on_one_rank(StepRecording(steps, course=course)).records
+        if rounding.is_coarse or not (course := pairing.course()):
+            return
+        with contextlib.suppress(*FAILURES):
+            steered = on_one_rank(StepRecording(steps, course=course)).records
+            # A script that saves and loads its model looks like another run, once it is steered.
+            if _outline(steered) == _outline(reference):
+                yield steered
 
     rounding = Rounding(reference, max(reference.epsilon, run.epsilon), reruns)
     pairing = Pairing(reference, run, rounding.tolerance)
     return RunJudge(pairing, rounding, probed)
+
+
+def _outline(records: RunRecords) -> list[list[int]]:
+    return [list(history.steps) for history in records.histories]
 
 
 def _obstacle(reference: RunRecords, run: RunRecords) -> StepFinding | None:

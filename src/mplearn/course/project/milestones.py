@@ -84,7 +84,7 @@ _MILESTONES = (
         (
             LaunchPlan(3, is_metered=True, tp=3, sequence_parallel=True),
             LaunchPlan(2, nodes=2, tp=2, sequence_parallel=True, layers=1, is_tied=False),
-            LaunchPlan(3, is_metered=True, cp=3, seq=30),
+            LaunchPlan(3, is_metered=True, cp=3, batch=8, seq=30),
             LaunchPlan(2, nodes=2, cp=2, seq=20, layers=1, is_tied=False),
             LaunchPlan(2, gpus=False, tp=2, sequence_parallel=True, layers=1),
             LaunchPlan(2, gpus=False, cp=2, layers=1),

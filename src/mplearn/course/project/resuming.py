@@ -73,9 +73,10 @@ def _suspects(
 ) -> Iterator[tuple[Explanation, list[float]]]:
     steps = range(1, last + 1)
 
-    def losing(keys: tuple[str, ...], weights: bool = False) -> list[float]:
+    def losing(keys: tuple[str, ...], count: int = saved, weights: bool = False) -> list[float]:
         def lose(step: int, model: Any, optimizer: Any) -> None:
             for state in optimizer.state.values() if step == saved + 1 else ():
+                state["step"].fill_(count)
                 for key in keys:
                     state[key].zero_()
             if weights and step == saved + 1:
@@ -83,17 +84,13 @@ def _suspects(
 
         return workload.train(steps, lose)[0]
 
-    everything = "step", "exp_avg", "exp_avg_sq"
+    moments = "exp_avg", "exp_avg_sq"
     advice = "Adam starts again with moments of zero. Save and load both, as you do the weights."
-    for keys in everything, everything[1:]:
-        yield Explanation("optimizer_state_reset", "", advice), losing(keys)
-    advice = (
-        "Adam's `step` starts again from 0. Its bias correction then makes the updates too large."
-    )
-    yield Explanation("wrong_optimizer_step_count", "", advice), losing(("step",))
+    for count in 0, 1, saved:  # torch's `get_state_dict` takes one empty step, to create the state
+        yield Explanation("optimizer_state_reset", "", advice), losing(moments, count)
     advice = "The model has its first weights again. Copy the checkpoint's into its parameters."
-    for lost in everything, ():
-        yield Explanation("checkpoint_not_loaded", "", advice), losing(lost, weights=True)
+    for losses in losing(moments, 0, weights=True), losing((), weights=True):
+        yield Explanation("checkpoint_not_loaded", "", advice), losses
 
     before, start = workload.train(steps[:saved])[1].state_dict(), workload.model().state_dict()
 

@@ -22,6 +22,7 @@ from mplearn.course.project.forward import ResidualStream
 from mplearn.course.project.gauges import Gauges
 from mplearn.course.project.methods import ignored_flags, unused_gpus, wrong_apis
 from mplearn.course.project.milestones import RESUMED_STEPS, STEPS, LaunchPlan
+from mplearn.course.project.overspending import overspending
 from mplearn.course.project.resuming import wrong_resume, wrong_step_count
 from mplearn.course.project.sources import REFERENCE, solution_folder
 from mplearn.course.project.workload import TinyWorkload
@@ -61,9 +62,7 @@ class ScriptTrial:
         try:
             records, run, output = self._record(STEPS, flags, measure=launch.is_metered)
         except FAILURES as error:
-            return self._case(
-                [explained_failure(error, self.launch, self.is_native and "--resume" in flags)]
-            )
+            return self._case([explained_failure(error, launch, loads_with_dcp=False)])
         expected = on_one_rank(StepRecording(_MOST_STEPS), measure=launch.is_metered)
         judge = judge_of(records, expected.records, on_one_rank, _MOST_STEPS)
         readings, printed = self._gauges.readings, losses.printed_losses(output)
@@ -79,7 +78,7 @@ class ScriptTrial:
             return self._case([unused])
         one_device = expected.run.usage[0] if expected.run and expected.run.usage else None
         costs = [*self._allowances.spending(run, readings, one_device)]
-        findings += filter(None, (self._allowances.finding(each, readings) for each in costs))
+        findings += filter(None, (overspending(each, self._allowances, readings) for each in costs))
         findings += ignored_flags(readings, launch, self._allowances.stream / launch.microbatches)
         right = losses.printed_losses(expected.output)
         if misprinted := losses.misprinted(right, printed, launch):
@@ -91,9 +90,7 @@ class ScriptTrial:
         try:
             _, run, output = self._record(saved + RESUMED_STEPS, flags)
         except FAILURES as error:
-            return self._case(
-                [explained_failure(error, self.launch, self.is_native and "--resume" in flags)]
-            )
+            return self._case([explained_failure(error, self.launch, self.is_native)])
         printed = losses.printed_losses(output)
         wrong = wrong_resume(self.workload, saved, saved + RESUMED_STEPS, printed)
         if wrong is None or wrong.cause == UNKNOWN:
@@ -152,9 +149,8 @@ class ScriptTrial:
         self, findings: list[Finding], checked: Sequence[str] = (), costs: Sequence[Spent] = ()
     ) -> Case:
         launch, tie = self.launch, "tied" if self.launch.is_tied else "untied"
-        options = ["--nodes", str(launch.nodes)] * (launch.nodes > 1) + ["--gpus", "0"] * (
-            not launch.gpus
-        )
+        options = ["--nodes", str(launch.nodes)] * (launch.nodes > 1)
+        options += ["--gpus", "0"] * (not launch.gpus)
         command = [*options, self.script.name, *launch.layout_flags, *self.workload.sizes]
         config = self.workload.config
         premise = (
