@@ -12,9 +12,12 @@ from mplearn.cli import app
 from mplearn.course import handouts, installing, progress
 from mplearn.course.catalogue import LESSONS, MILESTONES
 from mplearn.course.grading.survey import survey
+from mplearn.course.project.examiner import examine_project
 from mplearn.course.project.folder import replace_files
 from mplearn.course.project.sources import files_after, hints
+from mplearn.course.supervision import Limits
 from mplearn.errors import UsageError
+from tests.course.project.mistakes import MISTAKES, plant
 from tests.support import ROOT
 
 
@@ -178,3 +181,13 @@ def test_a_class_is_graded(tmp_path):
     assert statuses == {"right": "passed", "crashes": "failed", "absent": "missing"}
     assert "solution: data_parallel.py" in (tmp_path / "marks-feedback/right.txt").read_text()
     assert contents(tmp_path / "class/right/project") == files_after(1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["untied", "FSDP averages", None])
+def test_either_process_of_milestone_7_can_fail_it(name, project):
+    mistake = next((m for m in MISTAKES if (m.milestone, m.name) == (7, name)), None)
+    folder = project(plant(mistake, files_after(7)) if mistake else files_after(7))
+    (verdict,) = examine_project(folder, ["project_7"], Limits(120))
+    assert verdict.causes[:1] == ((mistake.cause,) if mistake else ())
+    assert verdict.status == ("failed" if mistake else "passed")

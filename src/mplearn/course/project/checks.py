@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +15,6 @@ from mplearn.course.project.milestones import (
     MILESTONE_PLANS,
     RESUMED_STEPS,
     STEPS,
-    LaunchPlan,
     MilestonePlan,
 )
 from mplearn.course.project.resuming import wrong_export
@@ -28,7 +27,10 @@ from mplearn.launch.survey import Survey
 _UNKNOWN_FLAG = re.compile(r"(?i)(?:unrecognized arguments|no such option)\W+?(--[\w-]+)")
 
 
-def check_milestone(exercise_id: str, folder: Path, seed: int, stall: float | None) -> Result:
+def check_milestone(
+    exercise_id: str, folder: Path, seed: int, stall: float | None, elsewhere: Collection[int] = ()
+) -> Result:
+    """elsewhere: the numbers of the runs that another process checks. They count as right here."""
     milestone = MILESTONE_PLANS[exercise_id]
     script = folder.resolve() / (NATIVE_SCRIPT if milestone.is_native else SCRIPT)
     if not script.is_file():
@@ -43,7 +45,9 @@ def check_milestone(exercise_id: str, folder: Path, seed: int, stall: float | No
         said = f"{script.name} does not use torch.distributed yet."
         return Result(exercise_id, "not_started", reason=said)
     with tempfile.TemporaryDirectory(prefix="mplearn-") as scratch, contextlib.chdir(script.parent):
-        report = until_failure(exercise_id, _cases(milestone, script, Path(scratch), seed, stall))
+        report = until_failure(
+            exercise_id, _cases(milestone, script, Path(scratch), seed, stall, elsewhere)
+        )
     if report.passed:
         return Result(exercise_id, "passed", report)
     if not (reason := _not_written(report, script)):
@@ -66,16 +70,20 @@ def _not_written(report: Report, script: Path) -> str | None:
 
 
 def _cases(
-    milestone: MilestonePlan, script: Path, scratch: Path, seed: int, stall: float | None
+    milestone: MilestonePlan,
+    script: Path,
+    scratch: Path,
+    seed: int,
+    stall: float | None,
+    elsewhere: Collection[int],
 ) -> Iterator[Case]:
-    def trial(workload: TinyWorkload, launch: LaunchPlan) -> ScriptTrial:
-        return ScriptTrial(script, workload, launch, milestone.is_native, stall)
-
-    for number, launch in enumerate(milestone.launches):
-        yield trial(TinyWorkload(launch, seed, scratch / str(number)), launch).verified()
-    for number, relay in enumerate(milestone.relays):
-        workload = TinyWorkload(relay[0], seed, scratch / f"relay{number}")
-        yield from _relay_cases([trial(workload, launch) for launch in relay])
+    for number, relay in enumerate(milestone.runs):
+        if number in elsewhere:
+            yield from (Case(launch.label, []) for launch in relay)
+            continue
+        workload = TinyWorkload(relay[0], seed, scratch / str(number))
+        trials = [ScriptTrial(script, workload, each, milestone.is_native, stall) for each in relay]
+        yield from _relay_cases(trials) if len(trials) > 1 else [trials[0].verified()]
 
 
 def _relay_cases(trials: list[ScriptTrial]) -> Iterator[Case]:

@@ -55,6 +55,11 @@ class MilestonePlan:
     relays: tuple[tuple[LaunchPlan, ...], ...] = ()
     is_native: bool = False  # it is written with PyTorch's own APIs
 
+    @property
+    def runs(self) -> list[tuple[LaunchPlan, ...]]:
+        """None of these depends on another."""
+        return [*((launch,) for launch in self.launches), *self.relays]
+
 
 _MILESTONES = (
     MilestonePlan(
