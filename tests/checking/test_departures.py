@@ -61,6 +61,7 @@ def in_a_gpt(name, phase, ranks=3, **options):
     return mplearn.compare(gpt, shard, tuple(torch.randint(17, (2, 2, 7))), [ranks])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "phase", "sequence_parallel"),
     [

@@ -39,6 +39,7 @@ def test_a_bad_command_gets_one_line(arguments, words, tmp_path, monkeypatch, ca
     assert words in err
 
 
+@pytest.mark.full
 def test_doctor_tries_each_backend(cli):
     done = cli("doctor", "--json")
     checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}

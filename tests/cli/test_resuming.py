@@ -107,6 +107,7 @@ def test_one_of_two_nodes_dies_and_the_job_resumes_under_another_layout(start, t
     assert nodes[1].losses() == {}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("backend", ["sim", pytest.param("gloo", marks=pytest.mark.full)])
 def test_sigkill_frees_the_folder_and_leaves_a_checkpoint(backend, start, tmp_path):
     def resume(steps):

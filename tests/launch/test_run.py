@@ -246,6 +246,7 @@ def killed_owner(tmp_path_factory):
     return (home / "printed").read_text().splitlines(), started
 
 
+@pytest.mark.full
 def test_no_process_outlives_a_killed_owner(killed_owner):
     """Neither ranks, nor what they started, nor torchrun and its workers, nor the fork server."""
     assert eventually(lambda: not any(map(is_alive, killed_owner[1])))

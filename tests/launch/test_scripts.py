@@ -86,6 +86,7 @@ def test_that_script_prints_the_same_on_a_real_gpu(write, capsys, nccl):
     assert "[rank 0] nccl cuda:0 [[0.0, 0.0]]" in printed(capsys)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/scripts/*.py")), ids=lambda p: p.stem)
 def test_every_lesson_script_passes_the_device_check(path, capsys, request):
     short = [f"{flag}=2" for flag in ("--steps", "--epochs") if f'"{flag}"' in path.read_text()]

@@ -59,6 +59,7 @@ def test_a_timeout_warns_the_workers_and_leaves_none(tmp_path, monkeypatch):
     assert not any(map(is_alive, pids_in(tmp_path)))
 
 
+@pytest.mark.full
 def test_a_script_also_runs_under_plain_torchrun_and_plain_python(script):
     flags = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = ["-m", "torch.distributed.run", *flags, "--nproc-per-node=2"]

@@ -103,7 +103,7 @@ def test_on_one_rank():
     run_in_group(each_method, 1, [0])
 
 
-@pytest.mark.full_on("gloo")
+@pytest.mark.full_on("sim", "gloo")
 def test_on_two_ranks_and_under_the_device_check(on_backend):
     options = on_backend(2)
     run_in_group(each_method, 2, [0, 1], **options | ({"gpus": True} if is_sim(options) else {}))
@@ -198,6 +198,7 @@ def test_compare_agrees():
     assert mplearn.compare(GPT(small(6, dropout=0.1)), parallelize, (tokens, targets))
 
 
+@pytest.mark.full_on("sim", "gloo")
 def test_in_lower_precision(on_backend):
     def check(group, rank, n, device):
         check_in(torch.float32, 1e-5, group, n, device)

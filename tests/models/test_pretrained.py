@@ -35,6 +35,7 @@ def their_text(source, prompt, tokens):
     return tokenizer.decode(text[0].tolist())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("tied", [False, True])
 def test_llama_is_that_of_transformers(tied):
     from transformers import LlamaConfig, LlamaForCausalLM

@@ -204,6 +204,7 @@ def measured_step(zero, ranks):
     return mplearn.run(program, ranks, measure=True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("zero", "whole", "shared", "moved"),
     [(0, 16, 0, 2), (1, 4, 12, 2), (2, 2, 14, 2), (3, 0, 16, 3)],

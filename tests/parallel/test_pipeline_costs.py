@@ -84,6 +84,7 @@ def test_the_executor_leaves_the_weights_to_the_w_steps():
     assert mplearn.run(program, 1).results == [[False, False, True]]
 
 
+@pytest.mark.full
 def test_gpipes_memory_grows_with_the_microbatches_and_1f1bs_does_not():
     def peaks(name, microbatches, **options):
         return [usage.peak_bytes for usage in measured(name, 3, microbatches, **options)]

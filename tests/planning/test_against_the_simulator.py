@@ -70,6 +70,7 @@ def case(*marks, microbatches=2, model=None, **layout):
     return pytest.param(Layout(**layout), microbatches, model or {}, marks=marks, id=str(layout))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("layout", "microbatches", "model"),
     [

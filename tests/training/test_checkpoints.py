@@ -60,6 +60,7 @@ def assert_relay_trains_as_one_device(folder, layouts, options, config=CONFIG):
     assert losses == pytest.approx(one_devices_losses(len(losses), config), abs=1e-9, rel=0)
 
 
+@pytest.mark.full
 def test_layout_after_layout_under_the_device_check(tmp_path):
     layouts = [{"tp": 2, "dp": 2, "zero": 3}, {"pp": 2, "cp": 2, "zero": 1}, {}]
     assert_relay_trains_as_one_device(tmp_path, layouts, lambda ranks: {"gpus": True})
